@@ -1,0 +1,1 @@
+"""anyeig's contract as a test suite: `pytest --pyargs anyeig_conformance`."""

@@ -1,0 +1,141 @@
+"""What the core asks of an array library, and how it finds the adapter that answers."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+Array: TypeAlias = Any
+Arrays: TypeAlias = tuple[Array, ...]
+
+
+class Rule(Protocol):
+    """A function together with its derivatives, which `Backend.apply` binds to autodiff.
+
+    Any input, output, tangent or cotangent may be None; a tangent or cotangent of None is zero.
+    Inputs have the same number of leading batch axes, which broadcast, so that an adapter can
+    vectorise a rule by adding one more. `jvp` and `vjp` are themselves differentiable.
+    A rule that is a named tuple of Python constants can also be compiled.
+    """
+
+    def forward(self, backend: "Backend", *inputs: Array) -> Arrays:
+        """Return the outputs. No derivative is recorded here."""
+
+    def jvp(self, backend: "Backend", inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
+        """Return one tangent for each output."""
+
+    def vjp(
+        self, backend: "Backend", inputs: Arrays, outputs: Arrays, cotangents: Arrays
+    ) -> Arrays:
+        """Return one cotangent for each input, not yet summed over its broadcast axes."""
+
+
+class Backend(Protocol):
+    """An array library as the core sees it. Adapters derive from `GenericBackend`."""
+
+    name: str
+    xp: Any
+
+    # Autodiff
+
+    def apply(self, rule: Rule, *inputs: Array) -> Arrays:
+        """Return `rule.forward(*inputs)`, differentiated by the rule."""
+
+    def detach(self, x: Array) -> Array:
+        """Return `x` as a constant for autodiff."""
+
+    def slope(self, f: Callable[[Array], Array]) -> Callable[[Array], Array] | None:
+        """Return the derivative of an elementwise `f`, or None in a library with no autodiff."""
+
+    # Primitives
+
+    def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
+        """Solve finite Hermitian matrices: ascending values, NaN where there is no convergence."""
+
+    def cholesky(self, b: Array) -> Array:
+        """Return the lower factor of finite Hermitian matrices, with NaN where none exists."""
+
+    def invert_upper(self, u: Array) -> Array:
+        """Invert upper triangular matrices whose diagonal is positive."""
+
+    def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+        """Return `primitive(self, *arrays, **options)`, from a kernel where that is faster."""
+
+    def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
+        """Name the route that solves a stack of this shape, and give the reason."""
+
+    def exact_arithmetic(self) -> AbstractContextManager[Any]:
+        """Return a context in which precision is not lowered and NaN passes without warnings."""
+
+    # Facts
+
+    def asarray(self, x: Array) -> Array:
+        """Return `x` as an array that `xp` can use, or say why it is not a dense one."""
+
+    def is_readable(self, x: Array) -> bool:
+        """Tell whether the values of `x` can steer Python code: not so under a trace."""
+
+    def is_on_host(self, x: Array) -> bool:
+        """Tell whether `x` is readable without waiting for another device."""
+
+    def is_tracked(self, *arrays: Array) -> bool:
+        """Tell whether a derivative may be asked of anything computed from these arrays."""
+
+
+# These use import statements because torch.compile can trace those, and not importlib.
+def _numpy() -> Backend:
+    from anyeig_backends.numpy import BACKEND
+
+    return BACKEND
+
+
+def _torch() -> Backend:
+    from anyeig_backends.torch import BACKEND
+
+    return BACKEND
+
+
+def _cupy() -> Backend:
+    from anyeig_backends.cupy import BACKEND
+
+    return BACKEND
+
+
+_ADAPTERS = {"numpy": _numpy, "torch": _torch, "cupy": _cupy}
+_DISCOVERED: dict[type, Backend] = {}
+
+
+def backend_of(x: object) -> Backend | None:
+    """Return the adapter for an array, or None for a list, a Python number or None."""
+    if x is None or isinstance(x, (list, tuple, int, float, complex)):
+        return None
+    for kind in type(x).__mro__:
+        library = kind.__module__.partition(".")[0]
+        if library in _ADAPTERS:
+            return _ADAPTERS[library]()
+    if type(x) not in _DISCOVERED:
+        _DISCOVERED[type(x)] = _discover(x)
+    return _DISCOVERED[type(x)]
+
+
+def default_backend() -> Backend:
+    """Return the adapter for input that belongs to no array library."""
+    return _numpy()
+
+
+def _discover(x: object) -> Backend:
+    from importlib.metadata import entry_points
+
+    from array_api_compat import array_namespace, is_array_api_obj
+
+    from anyeig_backends.generic import GenericBackend
+
+    library = type(x).__module__.partition(".")[0]
+    for entry in entry_points(group="anyeig.backends", name=library):
+        return entry.load()
+    if not is_array_api_obj(x):
+        remedy = ".toarray()" if hasattr(x, "toarray") else "numpy.asarray"
+        raise TypeError(
+            f"expected a dense array or a nested list, got {type(x).__module__}."
+            f"{type(x).__name__}. Convert it first, for example with {remedy}."
+        )
+    return GenericBackend(array_namespace(x))

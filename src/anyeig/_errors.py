@@ -1,0 +1,104 @@
+"""Failure: the status of each matrix, and the error that explains it."""
+
+from typing import Any
+
+import numpy as np
+
+from anyeig._backend import Array, Backend
+
+
+class LinAlgError(np.linalg.LinAlgError):
+    """A problem that could not be solved.
+
+    Attributes
+    ----------
+    index : tuple of int
+        Batch index of the first matrix that failed; empty for a single matrix.
+    cause : str
+        A short fixed phrase, such as "not finite" or "not positive definite".
+    result : object
+        What an iterative solver had reached, or None.
+    """
+
+    def __init__(
+        self, message: str, index: tuple[int, ...] = (), cause: str = "", result: Any = None
+    ) -> None:
+        super().__init__(message)
+        self.index = index
+        self.cause = cause
+        self.result = result
+
+
+# A status is one integer a matrix. Where several apply, the highest is the root cause.
+OK = 0
+OVERFLOW = 1
+NO_CONVERGENCE = 2
+B_NOT_DEFINITE = 3
+B_NOT_HERMITIAN = 4
+B_NOT_FINITE = 5
+A_NOT_HERMITIAN = 6
+A_NOT_FINITE = 7
+
+_FILL_BOTH = "Fill both triangles, or pass symmetrize=True to solve its Hermitian part."
+_FIND_NAN = "Remove its NaN and infinite entries, or mark them as padding with mask."
+
+# status: (which operand, cause, message)
+_FAILURES = {
+    OVERFLOW: (0, "overflow", "has eigenvalues too large for its dtype. Scale it down."),
+    NO_CONVERGENCE: (0, "no convergence", "did not converge. Try float64, or rescale it."),
+    B_NOT_DEFINITE: (
+        1,
+        "not positive definite",
+        "is not positive definite to working precision. If its basis is nearly linearly "
+        "dependent, pass factorize(b, rcond=1e-10) (float32: 1e-5) to drop the null space; "
+        "if it is padded with zeros, pass mask.",
+    ),
+    B_NOT_HERMITIAN: (1, "not Hermitian", f"is not symmetric (not Hermitian). {_FILL_BOTH}"),
+    B_NOT_FINITE: (1, "not finite", f"is not finite. {_FIND_NAN}"),
+    A_NOT_HERMITIAN: (0, "not Hermitian", f"is not symmetric (not Hermitian). {_FILL_BOTH}"),
+    A_NOT_FINITE: (0, "not finite", f"is not finite. {_FIND_NAN}"),
+}
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise ValueError unless an option has one of its allowed values."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def flag(xp: Any, failed: Array, status: int) -> Array:
+    """Return `status` where `failed`, and OK elsewhere."""
+    return xp.astype(failed, xp.int8) * status
+
+
+def blank(xp: Any, failed: Array, x: Array) -> Array:
+    """Return `x` with NaN throughout each batch entry that failed."""
+    failed = xp.reshape(failed, (*failed.shape, *[1] * (x.ndim - failed.ndim)))
+    return xp.where(failed, xp.full_like(x, xp.nan), x)
+
+
+def first_failure(backend: Backend, failed: Array) -> tuple[int, ...] | None:
+    """Return the batch index of the first true entry; None if there is none, or under a trace."""
+    xp = backend.xp
+    if not backend.is_readable(failed) or not xp.any(failed):
+        return None
+    position = int(xp.argmax(xp.astype(xp.reshape(failed, (-1,)), xp.int8)))
+    return tuple(int(i) for i in np.unravel_index(position, tuple(failed.shape)))
+
+
+def label(name: str, index: tuple[int, ...]) -> str:
+    """Spell one matrix of a batch, as in `b[2, 17]`."""
+    return f"{name}{list(index)}" if index else name
+
+
+def raise_failure(
+    backend: Backend, status: Array, names: tuple[str, str], batches: tuple[tuple[int, ...], ...]
+) -> None:
+    """Raise for the first matrix whose status is not OK, indexed within its own operand."""
+    index = first_failure(backend, status != OK)
+    if index is None:
+        return
+    operand, cause, message = _FAILURES[int(status[index])]
+    batch = batches[operand]
+    own = tuple(min(i, size - 1) for i, size in zip(index[::-1], batch[::-1], strict=False))[::-1]
+    raise LinAlgError(f"{label(names[operand], own)} {message}", own, cause)

@@ -1,0 +1,78 @@
+"""Small operations on stacks of matrices that the array API standard lacks."""
+
+from typing import Any
+
+from array_api_compat import device
+
+from anyeig._backend import Array
+
+
+def is_complex(xp: Any, x: Array) -> bool:
+    return x.dtype == xp.complex128 or x.dtype == xp.complex64
+
+
+def epsilon(xp: Any, x: Array) -> float:
+    """Return the machine epsilon of a single or double precision array."""
+    return 2.0**-23 if x.dtype == xp.float32 or x.dtype == xp.complex64 else 2.0**-52
+
+
+def conj(xp: Any, x: Array) -> Array:
+    return xp.conj(x) if is_complex(xp, x) else x
+
+
+def real(xp: Any, x: Array) -> Array:
+    return xp.real(x) if is_complex(xp, x) else x
+
+
+def adjoint(xp: Any, x: Array) -> Array:
+    return conj(xp, xp.matrix_transpose(x))
+
+
+def hermitian_part(xp: Any, x: Array) -> Array:
+    """Return (x + xᴴ)/2, in a form that leaves Hermitian input exact at any scale."""
+    return x + (adjoint(xp, x) - x) / 2
+
+
+def diagonal(xp: Any, x: Array) -> Array:
+    """Return the real part of the diagonal."""
+    return real(xp, xp.linalg.diagonal(x))
+
+
+def identity(xp: Any, like: Array) -> Array:
+    return xp.eye(like.shape[-1], dtype=like.dtype, device=device(like))
+
+
+def indices(xp: Any, like: Array) -> Array:
+    """Return 0, 1, … along the last axis of `like`."""
+    return xp.arange(like.shape[-1], device=device(like))
+
+
+def select(xp: Any, condition: Array, x: Array, otherwise: float = 0.0) -> Array:
+    """Return `x` where the condition holds, and a constant elsewhere."""
+    return xp.where(condition, x, xp.full((), otherwise, dtype=x.dtype, device=device(x)))
+
+
+def pairs(x: Array) -> tuple[Array, Array]:
+    """Return xᵢ and xⱼ, shaped to broadcast over a matrix with row i and column j."""
+    return x[..., :, None], x[..., None, :]
+
+
+def to_basis(xp: Any, v: Array, x: Array) -> Array:
+    """Return Vᴴ X V."""
+    return adjoint(xp, v) @ x @ v
+
+
+def from_basis(xp: Any, v: Array, x: Array) -> Array:
+    """Return V X Vᴴ."""
+    return v @ x @ adjoint(xp, v)
+
+
+def recompose(xp: Any, v: Array, values: Array) -> Array:
+    """Return V diag(values) Vᴴ."""
+    return (v * values[..., None, :]) @ adjoint(xp, v)
+
+
+def total(*terms: Array | None) -> Array | None:
+    """Add the terms that are not None."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], start=present[0]) if present else None
