@@ -117,3 +117,27 @@ def with_rank(xp: Any, x: Array | None, ndim: int) -> Array | None:
     if x is None or x.ndim == ndim:
         return x
     return xp.reshape(x, (*[1] * (ndim - x.ndim), *x.shape))
+
+
+def as_direction(backend: Backend, name: str, x: Any, like: Array) -> Array | None:
+    """Check a tangent or cotangent, and give it the shape and dtype of `like`."""
+    if x is None:
+        return None
+    xp = backend.xp
+    is_complex = xp.isdtype(to_array(backend, name, x, like).dtype, "complex floating")
+    if is_complex and not xp.isdtype(like.dtype, "complex floating"):
+        raise TypeError(f"{name} is complex, but what it belongs to is real")
+    x = to_array(backend, name, x, like, like.dtype)
+    sizes = zip(x.shape[::-1], like.shape[::-1], strict=False)
+    if x.ndim > like.ndim or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(f"{name} must have shape {tuple(like.shape)}; got {tuple(x.shape)}")
+    return xp.broadcast_to(xp.astype(x, like.dtype, copy=False), like.shape)
+
+
+def sum_to_batch(xp: Any, x: Array | None, batch: tuple[int, ...]) -> Array | None:
+    """Sum a stack of cotangents over the axes along which its operand was broadcast."""
+    if x is None:
+        return None
+    padded = (*[1] * (x.ndim - 2 - len(batch)), *batch)
+    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
+    return xp.reshape(xp.sum(x, axis=axes) if axes else x, (*batch, *x.shape[-2:]))

@@ -4,7 +4,7 @@ from typing import Any
 
 from array_api_compat import device
 
-from anyeig._backend import Array
+from anyeig._backend import Array, Backend
 
 
 def is_complex(xp: Any, x: Array) -> bool:
@@ -76,3 +76,13 @@ def total(*terms: Array | None) -> Array | None:
     """Add the terms that are not None."""
     present = [term for term in terms if term is not None]
     return sum(present[1:], start=present[0]) if present else None
+
+
+def largest_entry(xp: Any, x: Array) -> Array:
+    """Return the largest modulus in each matrix; NaN if there is one."""
+    return xp.max(xp.abs(x), axis=(-2, -1))
+
+
+def may_hold(backend: Backend, condition: Array) -> bool:
+    """Return False only if it costs nothing to see that the condition holds nowhere."""
+    return not backend.is_on_host(condition) or bool(backend.xp.any(condition))

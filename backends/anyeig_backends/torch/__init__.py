@@ -1,0 +1,110 @@
+"""The torch adapter."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat.torch as xp
+import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.autograd import forward_ad
+
+from anyeig._backend import Array, Arrays, Rule
+from anyeig._matrix import select
+from anyeig_backends import cpu
+from anyeig_backends.generic import GenericBackend
+from anyeig_backends.torch import autograd, facts
+
+
+class TorchBackend(GenericBackend):
+    def apply(self, rule: Rule, *inputs: Array) -> Arrays:
+        if torch.compiler.is_compiling():
+            # Importing this module imports dynamo, which takes seconds.
+            from anyeig_backends.torch import compiled
+
+            return compiled.apply(rule, inputs)
+        if self.is_tracked(*inputs) or not all(map(facts.holds_data, inputs)):
+            return autograd.RuleFunction.apply(autograd.Bound(self, rule), *inputs)
+        with self.exact_arithmetic():
+            return rule.forward(self, *inputs)
+
+    def detach(self, x: Array) -> Array:
+        return None if x is None else x.detach()
+
+    def slope(self, f: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return autograd.slope(f)
+
+    def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
+        w, v = self.library_eigh(a, vectors=vectors)
+        if w.dtype == torch.float32 and self.is_on_host(w):
+            # MKL's single precision solver breaks down on matrices with many zero rows.
+            broken = ~torch.isfinite(w.sum(-1) + (0 if v is None else v.sum((-2, -1))))
+            if broken.any():
+                double = torch.promote_types(a.dtype, torch.float64)
+                w_double, v_double = self.library_eigh(a[broken].to(double), vectors=vectors)
+                w[broken] = w_double.to(w.dtype)
+                if v is not None and v_double is not None:
+                    v[broken] = v_double.to(v.dtype)
+        return w, v
+
+    def convergence_error(self) -> type[Exception]:
+        return torch.linalg.LinAlgError  # type: ignore[attr-defined]
+
+    def cholesky(self, b: Array) -> Array:
+        lower, info = torch.linalg.cholesky_ex(b)
+        return select(xp, (info == 0)[..., None, None], lower, torch.nan)
+
+    def invert_upper(self, u: Array) -> Array:
+        eye = torch.eye(u.shape[-1], dtype=u.dtype, device=u.device)
+        return torch.linalg.solve_triangular(u, eye, upper=True)
+
+    def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+        present = [x for x in arrays if x is not None]
+        if all(map(self.is_on_host, present)) and not self.is_tracked(*present):
+            return cpu.accelerate(self, primitive, arrays, options)
+        return primitive(self, *arrays, **options)
+
+    def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
+        return cpu.route(shape) if like.is_cpu else super().route(shape, like)
+
+    def exact_arithmetic(self) -> contextlib.AbstractContextManager[Any]:
+        # Entering autocast costs microseconds, so do it only to turn it off.
+        on_cpu, on_cuda = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        if on_cpu or on_cuda:
+            return torch.autocast("cpu" if on_cpu else "cuda", enabled=False)
+        return contextlib.nullcontext()
+
+    def asarray(self, x: Array) -> Array:
+        if x.layout != torch.strided:
+            raise TypeError(f"expected a dense tensor, got {x.layout}. Call .to_dense() first.")
+        return x
+
+    def is_readable(self, x: Array) -> bool:
+        return not torch.compiler.is_compiling() and facts.is_readable(x)
+
+    def is_on_host(self, x: Array) -> bool:
+        return x.is_cpu and self.is_readable(x)
+
+    def is_tracked(self, *arrays: Array) -> bool:
+        present = [x for x in arrays if x is not None]
+        if torch.compiler.is_compiling():
+            return bool(present)
+        recording = torch.is_grad_enabled()
+        return any(
+            (recording and x.requires_grad)
+            or is_functorch_wrapped_tensor(x)
+            or forward_ad.unpack_dual(x).tangent is not None
+            for x in present
+        )
+
+    def to_numpy(self, x: Array) -> Array:
+        return x.numpy(force=True)
+
+    def from_numpy(self, x: Array) -> Array:
+        return torch.from_numpy(x)
+
+    def thread_count(self) -> int:
+        return torch.get_num_threads()
+
+
+BACKEND = TorchBackend(xp, "torch")

@@ -1,0 +1,130 @@
+"""All eigenpairs of dense matrices."""
+
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array
+from anyeig._inputs import batch_shape
+from anyeig._metric import Metric
+from anyeig._padding import place_ghosts, real_pairs
+from anyeig._phase import fix_phase
+from anyeig._problem import Problem, pose
+
+
+class EighResult(NamedTuple):
+    """Eigenvalues in ascending order, and the eigenvectors as columns."""
+
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class Route(NamedTuple):
+    """How a problem would be solved, and why."""
+
+    backend: str
+    route: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.backend}, {self.route}: {self.reason}"
+
+
+def eigh(
+    a: Array,
+    b: Array | Metric | None = None,
+    *,
+    mask: Array | None = None,
+    scheme: str = "chol",
+    broadening: str | None = "cond",
+    factor: Array | float | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> EighResult:
+    """Solve A z = λ z, or A z = λ B z, for stacks of Hermitian matrices.
+
+    Parameters
+    ----------
+    a : array, shape (..., n, n)
+        Real symmetric or complex Hermitian, with both triangles filled.
+    b : array or Metric, shape (..., n, n), optional
+        Positive definite. The batch axes of `a`, `b` and `mask` broadcast.
+    mask : bool array, shape (..., n), optional
+        True for real rows; the other rows and columns are padding, and are never read.
+    scheme : {"chol", "lowd"}
+        Reduce by Cholesky's factor of `b`, or by Löwdin's b^(1/2). A `Metric` brings its own.
+    broadening : {"cond", "lorn", "split", None}
+        How derivatives treat close eigenvalues. "cond" and "lorn" are exact for a loss that
+        treats a tied group as a whole. For V f(w) Vᴴ use `matrix_function`, or "split".
+    factor : float or 0-d array, optional
+        The absolute ε of the broadening. By default it follows the scale and the precision.
+    on_error : {"raise", "nan"}
+        With "nan", and always under a trace, a matrix that fails gets NaN and the others
+        are untouched.
+    symmetrize : bool
+        Accept any square matrix, and solve its Hermitian part.
+
+    Returns
+    -------
+    eigenvalues : array, shape (..., n)
+        Ascending, followed by a 0 for each row of padding.
+    eigenvectors : array, shape (..., n, n)
+        Columns, with Vᴴ B V = I. The first of the largest entries of each is real and positive.
+
+    Raises
+    ------
+    LinAlgError
+        If a matrix is not finite or not Hermitian, `b` is not positive definite, or the solve
+        does not converge.
+
+    Examples
+    --------
+    >>> import anyeig
+    >>> anyeig.eigh([[2, 1], [1, 2]]).eigenvalues
+    array([1., 3.])
+    """
+    problem = pose(a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize)
+    return decompose(problem, broadening, factor)
+
+
+def decompose(problem: Problem, broadening: str | None, factor: Any) -> EighResult:
+    """Solve a checked problem."""
+    backend = problem.backend
+    if broadening == "split" and not backend.is_tracked(problem.a, problem.b):
+        broadening = "cond"  # values move only while a derivative is recorded
+    w, v = problem.solve(problem.rule(broadening), problem.inputs(factor))
+    if problem.frame is not None:
+        xp = backend.xp
+        with backend.exact_arithmetic():
+            ghosts = backend.detach(problem.frame) @ place_ghosts(xp, 0 * v, problem.mask)
+            real = real_pairs(xp, problem.mask)[..., None, :] | xp.isnan(v)
+            v = fix_phase(xp, xp.where(real, problem.frame @ v, backend.detach(ghosts)))
+    return EighResult(w, v)
+
+
+def eigvalsh(
+    a: Array,
+    b: Array | Metric | None = None,
+    *,
+    mask: Array | None = None,
+    scheme: str = "chol",
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> Array:
+    """Return the eigenvalues of `eigh`, which describes the parameters, without the vectors."""
+    problem = pose(a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize)
+    rule = problem.rule(vectors=problem.backend.is_tracked(problem.a, problem.b))
+    return problem.solve(rule, problem.inputs())[0]
+
+
+def explain(a: Array, b: Array | Metric | None = None) -> Route:
+    """Tell which route `eigh(a, b)` would take, and why, without solving anything.
+
+    Returns
+    -------
+    Route
+        `.route` is "kernel" (the batched CPU kernel), "lapack", or "linalg" (the array
+        library's own routine). It depends on shape, dtype and device, never on values.
+    """
+    problem = pose(a, b)
+    batch = batch_shape(a=problem.batches[0], b=problem.batches[1])
+    route, reason = problem.backend.route((*batch, *problem.a.shape[-2:]), problem.a)
+    return Route(problem.backend.name, route, reason)

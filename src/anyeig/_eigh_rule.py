@@ -1,0 +1,167 @@
+"""The eigendecomposition and its derivatives. With X = Vᴴ Ȧ V, Y = Vᴴ Ḃ V and G = Vᴴ V̄:
+
+    ẇ = diag(X) − w·diag(Y)          V̇ = V (F ∘ (X − M ∘ Y) − Y/2)
+    Ā = V herm(diag(w̄) + F ∘ G) Vᴴ    B̄ = −V herm(M ∘ (diag(w̄) + F ∘ G) + G/2) Vᴴ
+
+F holds the broadened inverse gaps and Mᵢⱼ = (λᵢ + λⱼ)/2. The terms Y/2 and G/2 keep the
+normalisation inside a tied group, where F is zero.
+"""
+
+import math
+from typing import NamedTuple
+
+from array_api_compat import device
+
+from anyeig._backend import Array, Arrays, Backend
+from anyeig._broadening import error_scale, inverse_gaps, split_ties
+from anyeig._inputs import batch_shape
+from anyeig._matrix import (
+    adjoint,
+    diagonal,
+    from_basis,
+    hermitian_part,
+    identity,
+    pairs,
+    recompose,
+    to_basis,
+    total,
+)
+from anyeig._padding import real_pairs, zero_ghosts, zero_padding
+from anyeig._phase import pull_phase, push_phase
+from anyeig._solve import SCHEMES, solve
+from anyeig._tie_warning import warn_if_inexact
+
+
+class EighRule(NamedTuple):
+    """(a, b, basis, mask, factor) → (w, v, status).
+
+    `basis`, if given, is a constant inverse factor of b; then `b` serves only to receive the
+    derivative.
+    """
+
+    scheme: str = "chol"
+    broadening: str | None = "cond"
+    tolerance: float | None = None
+    vectors: bool = True
+    b_varies: bool = True
+
+    def forward(self, backend: Backend, *inputs: Array) -> Arrays:
+        a, b, basis, mask, factor = inputs
+        xp, n = backend.xp, a.shape[-1]
+        batch = batch_shape(
+            a=a.shape[:-2],
+            b=() if b is None else b.shape[:-2],
+            basis=() if basis is None else basis.shape[:-2],
+            mask=() if mask is None else mask.shape[:-1],
+            factor=() if factor is None else factor.shape,
+        )
+        if n == 0 or 0 in batch:
+            w = xp.zeros((*batch, n), dtype=diagonal(xp, a).dtype, device=device(a))
+            v = xp.zeros((*batch, n, n), dtype=a.dtype, device=device(a))
+            return w, v, xp.zeros(batch, dtype=xp.int8, device=device(a))
+        if a.shape[:-2] != batch:
+            a = xp.broadcast_to(a, (*batch, n, n))
+
+        b_status = None
+        if b is not None and basis is None:
+            is_shared = math.prod(b.shape[:-2]) < math.prod(batch)
+            if self.scheme == "lowd" or (is_shared and mask is None):
+                basis, b_status = SCHEMES[self.scheme](backend, b, mask, self.tolerance)
+        w, v, status = backend.accelerate(
+            solve,
+            a,
+            b if basis is None else None,
+            basis,
+            mask,
+            vectors=self.vectors,
+            tolerance=self.tolerance,
+            triangular=self.scheme == "chol",
+        )
+        if self.broadening == "split":
+            w = split_ties(xp, w, scale_of(backend, inputs, w, v), real_pairs(xp, mask), factor)
+        return w, v, status if b_status is None else xp.maximum(status, b_status)
+
+    def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
+        xp, mask, factor = backend.xp, inputs[3], inputs[4]
+        w, v, _ = outputs
+        if tangents[0] is None and tangents[1] is None:
+            return None, None, None
+        if 0 in w.shape:
+            return xp.zeros_like(w), xp.zeros_like(v), None
+        real = real_pairs(xp, mask)
+        v = zero_ghosts(xp, v, real)
+        x, y = (
+            None if t is None else hermitian_part(xp, to_basis(xp, v, zero_padding(xp, t, mask)))
+            for t in tangents[:2]
+        )
+        change = total(x, None if y is None else -_midpoints(w) * y)
+        scale = scale_of(backend, inputs, w, v)
+        mixing = inverse_gaps(xp, w, scale, real, self.broadening, factor) * change
+        v_dot = v @ (mixing if y is None else mixing - y / 2)
+        return xp.asarray(diagonal(xp, change), copy=True), push_phase(xp, v, v_dot), None
+
+    def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        xp, b, mask, factor = backend.xp, inputs[1], inputs[3], inputs[4]
+        w, v, _ = outputs
+        w_bar, v_bar, _ = cotangents
+        b_varies = self.b_varies and b is not None
+        if w_bar is None and v_bar is None:
+            return None, None, None, None, None
+        if 0 in w.shape:
+            return xp.zeros_like(v), xp.zeros_like(v) if b_varies else None, None, None, None
+        real = real_pairs(xp, mask)
+        if v_bar is None:
+            v, w_bar = zero_ghosts(xp, v, real), zero_ghosts(xp, w_bar, real)
+            b_bar = recompose(xp, v, -w * w_bar) if b_varies else None
+            return recompose(xp, v, w_bar), b_bar, None, None, None
+        scale = scale_of(backend, inputs, w, v)
+        if self.broadening in ("cond", "lorn"):
+            warn_if_inexact(backend, w, v, scale, real, w_bar, v_bar)
+        a_bar, b_bar = backend.accelerate(
+            pull_back,
+            *(w, v, scale, mask, factor, w_bar, v_bar),
+            broadening=self.broadening,
+            b_varies=b_varies,
+        )
+        return a_bar, b_bar, None, None, None
+
+
+def pull_back(
+    backend: Backend,
+    w: Array,
+    v: Array,
+    scale: Array,
+    mask: Array | None,
+    factor: Array | None,
+    w_bar: Array | None,
+    v_bar: Array,
+    *,
+    broadening: str | None,
+    b_varies: bool,
+) -> tuple[Array, Array | None]:
+    """Return Ā, and B̄ if b varies."""
+    xp = backend.xp
+    real = real_pairs(xp, mask)
+    v, v_bar, w_bar = (zero_ghosts(xp, x, real) for x in (v, v_bar, w_bar))
+    g = adjoint(xp, v) @ pull_phase(xp, v, v_bar)
+    change = inverse_gaps(xp, w, scale, real, broadening, factor) * g
+    if w_bar is not None:
+        change = change + identity(xp, v) * w_bar[..., None, :]
+    change = hermitian_part(xp, change)
+    a_bar = from_basis(xp, v, change)
+    if not b_varies:
+        return a_bar, None
+    return a_bar, from_basis(xp, v, -_midpoints(w) * change - hermitian_part(xp, g) / 2)
+
+
+def scale_of(backend: Backend, inputs: Arrays, w: Array, v: Array) -> Array:
+    """Return the error scale, as a constant, of the solution of an `EighRule`."""
+    a, b, basis, mask = inputs[:4]
+    is_standard = b is None and basis is None
+    a = None if is_standard else zero_padding(backend.xp, backend.detach(a), mask)
+    return error_scale(backend.xp, a, backend.detach(w), backend.detach(v))
+
+
+def _midpoints(w: Array) -> Array:
+    w_i, w_j = pairs(w / 2)
+    return w_i + w_j

@@ -1,0 +1,82 @@
+"""The derivative rule of `eigh`, called by hand: for libraries with no autodiff."""
+
+from collections.abc import Callable
+from typing import Any
+
+from anyeig._backend import Array, Arrays
+from anyeig._dense import EighResult
+from anyeig._eigh_rule import EighRule
+from anyeig._inputs import as_direction, sum_to_batch
+from anyeig._metric import Metric
+from anyeig._problem import Problem, pose
+
+Pullback = Callable[[Array | None, Array | None], tuple[Array, Array | None]]
+
+
+def eigh_vjp(
+    a: Array, b: Array | Metric | None = None, **options: Any
+) -> tuple[EighResult, Pullback]:
+    """Solve as `eigh` does, with the same options, and return the reverse-mode derivative too.
+
+    Returns
+    -------
+    result : EighResult
+    pullback : callable
+        `pullback(w_bar, v_bar)` returns `(a_bar, b_bar)`, shaped like `a` and `b`. Either
+        argument may be None for zero. As in torch, a loss changes by Re sum(conj(a_bar) * a_dot).
+    """
+    problem, rule, inputs, result = _solve(a, b, **options)
+    backend, xp = problem.backend, problem.backend.xp
+
+    def pullback(w_bar: Array | None = None, v_bar: Array | None = None) -> Any:
+        w_bar = as_direction(backend, "w_bar", w_bar, result.eigenvalues)
+        v_bar = as_direction(backend, "v_bar", v_bar, result.eigenvectors)
+        if w_bar is None and v_bar is None:
+            w_bar = xp.zeros_like(result.eigenvalues)
+        with backend.exact_arithmetic():
+            a_bar, b_bar, *_ = rule.vjp(backend, inputs, (*result, None), (w_bar, v_bar, None))
+        a_batch, b_batch = problem.batches
+        return sum_to_batch(xp, a_bar, a_batch), sum_to_batch(xp, b_bar, b_batch)
+
+    return result, pullback
+
+
+def eigh_jvp(
+    a: Array,
+    a_dot: Array | None,
+    b: Array | Metric | None = None,
+    b_dot: Array | None = None,
+    **options: Any,
+) -> tuple[EighResult, tuple[Array, Array]]:
+    """Solve as `eigh` does, with the same options, and differentiate along `a_dot` and `b_dot`.
+
+    Returns
+    -------
+    result : EighResult
+    (w_dot, v_dot) : arrays
+        The derivatives along the Hermitian parts of the directions; None stands for zero.
+    """
+    if b is None and b_dot is not None:
+        raise ValueError("b_dot is given without b")
+    problem, rule, inputs, result = _solve(a, b, **options)
+    backend, v = problem.backend, result.eigenvectors
+    a_dot = as_direction(backend, "a_dot", a_dot, v)
+    b_dot = as_direction(backend, "b_dot", b_dot, v)
+    if a_dot is None and b_dot is None:
+        a_dot = backend.xp.zeros_like(v)
+    with backend.exact_arithmetic():
+        w_dot, v_dot, _ = rule.jvp(backend, inputs, (*result, None), (a_dot, b_dot))
+    return result, (w_dot, v_dot)
+
+
+def _solve(
+    a: Array, b: Any, *, broadening: str | None = "cond", factor: Any = None, **options: Any
+) -> tuple[Problem, EighRule, Arrays, EighResult]:
+    problem = pose(a, b, **options)
+    if problem.frame is not None:
+        raise ValueError(
+            "a Metric made with rcond is differentiated by autodiff only: call eigh on torch "
+            "tensors, or project a and b on the subspace that you keep"
+        )
+    rule, inputs = problem.rule(broadening)._replace(b_varies=True), problem.inputs(factor)
+    return problem, rule, inputs, EighResult(*problem.solve(rule, inputs))

@@ -1,0 +1,117 @@
+"""A checked dense problem: the common way in for every function that decomposes a matrix."""
+
+import numbers
+from typing import Any, NamedTuple
+
+from anyeig import _errors as errors
+from anyeig._backend import Array, Arrays, Backend
+from anyeig._broadening import BROADENINGS
+from anyeig._checks import asymmetry_tolerance, clean
+from anyeig._eigh_rule import EighRule
+from anyeig._inputs import as_mask, as_operands, batch_shape, check_square, to_array, with_rank
+from anyeig._matrix import diagonal, epsilon, to_basis
+from anyeig._metric import Metric, factorize
+from anyeig._padding import zero_padding
+from anyeig._solve import SCHEMES
+
+
+class Problem(NamedTuple):
+    """Operands of one dtype, with the same number of batch axes."""
+
+    backend: Backend
+    a: Array
+    b: Array | None
+    basis: Array | None  # an inverse factor of b, if one is known
+    mask: Array | None
+    frame: Array | None  # with rcond: the basis in which a, b and mask are written
+    status: Array | None  # failures that are known before the solve
+    scheme: str
+    tolerance: float | None
+    on_error: str
+    names: tuple[str, str]
+    batches: tuple[tuple[int, ...], tuple[int, ...]]  # of a and b as they were given
+
+    def rule(self, broadening: str | None = "cond", vectors: bool = True) -> EighRule:
+        errors.check_choice("broadening", broadening, BROADENINGS)
+        b_varies = self.backend.is_tracked(self.b)
+        return EighRule(self.scheme, broadening, self.tolerance, vectors, b_varies)
+
+    def inputs(self, factor: Any = None) -> Arrays:
+        """Return the inputs of the rule, with the broadening factor checked."""
+        if factor is not None:
+            backend, xp = self.backend, self.backend.xp
+            if isinstance(factor, numbers.Real):
+                factor = float(factor)  # NumPy's scalars serve with any library
+            given, dtype = factor, diagonal(xp, self.a).dtype
+            factor = backend.detach(to_array(backend, "factor", factor, self.a, dtype))
+            is_known = isinstance(given, float) or backend.is_on_host(factor)
+            if factor.ndim != 0 or (is_known and not 0 <= given < float("inf")):
+                raise ValueError(f"factor must be one finite number, 0 or more; got {given!r}")
+            factor = with_rank(xp, xp.astype(factor, dtype), self.a.ndim - 2)
+        return self.a, self.b, self.basis, self.mask, factor
+
+    def solve(self, rule: EighRule, inputs: Arrays) -> tuple[Array, Array]:
+        """Return the values and the vectors, in the frame, or raise."""
+        w, v, status = self.backend.apply(rule, *inputs)
+        if self.on_error == "raise":
+            if self.status is not None:
+                status = self.backend.xp.where(self.status != errors.OK, self.status, status)
+            errors.raise_failure(self.backend, status, self.names, self.batches)
+        return w, v
+
+
+def pose(
+    a: Any,
+    b: Any = None,
+    *,
+    mask: Any = None,
+    scheme: str = "chol",
+    on_error: str = "raise",
+    symmetrize: bool = False,
+    names: tuple[str, str] = ("a", "b"),
+) -> Problem:
+    """Check the operands and options that all dense functions share."""
+    errors.check_choice("scheme", scheme, tuple(SCHEMES))
+    errors.check_choice("on_error", on_error, ("raise", "nan"))
+    if a is None:
+        raise TypeError(f"{names[0]} must be an array; got None")
+    metric = b if isinstance(b, Metric) else None
+    b = b if metric is None else metric.b
+    backend, (a, b), input_eps = as_operands(**{names[0]: a, names[1]: b})
+    xp = backend.xp
+    check_square(names[0], a)
+    if b is not None:
+        check_square(names[1], b, a.shape[-1])
+    is_new_mask = metric is not None and mask is not None and mask is not metric.mask
+    mask = as_mask(backend, mask, a)
+    batches = tuple(a.shape[:-2]), () if b is None else tuple(b.shape[:-2])
+    tolerance = asymmetry_tolerance(input_eps, symmetrize)
+
+    basis = status = frame = None
+    if metric is not None:
+        if is_new_mask or epsilon(xp, b) != epsilon(xp, metric.b):
+            metric = _refactorize(metric, b, mask)
+        scheme, mask, status = metric.scheme, metric.mask, metric._status
+        basis = xp.astype(metric._basis, a.dtype, copy=False)
+    masks = () if mask is None else mask.shape[:-1]
+    rank = len(batch_shape(**{names[0]: batches[0], names[1]: batches[1]}, mask=masks))
+    if metric is not None and metric._subspace is not None:
+        frame, b = (xp.astype(x, a.dtype, copy=False) for x in metric._subspace[:2])
+        with backend.exact_arithmetic():
+            _, a_status = clean(backend, backend.detach(a), mask, tolerance)
+            status = xp.maximum(status, a_status)
+            a = to_basis(xp, frame, zero_padding(xp, a, mask))
+            a = errors.blank(xp, status != errors.OK, a)
+        scheme, mask, tolerance = "chol", metric._subspace.kept, None
+    a, b, basis = (with_rank(xp, x, rank + 2) for x in (a, b, basis))
+    mask = with_rank(xp, mask, rank + 1)
+    return Problem(
+        backend, a, b, basis, mask, frame, status, scheme, tolerance, on_error, names, batches
+    )
+
+
+def _refactorize(metric: Metric, b: Array, mask: Array | None) -> Metric:
+    """Factorise again, in a new precision or with more padding."""
+    if metric.mask is not None:
+        mask = metric.mask if mask is None else mask & metric.mask
+    return factorize(b, mask=mask, scheme=metric.scheme, rcond=metric.rcond, on_error="nan")

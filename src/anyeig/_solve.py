@@ -1,0 +1,147 @@
+"""The portable dense solve. Kernels replace `solve` as a whole, and are held equal to it.
+
+A generalised problem is reduced by an inverse factor of b: any W with Wᴴ B W = I turns
+A z = λ B z into (Wᴴ A W) y = λ y, with z = W y.
+"""
+
+import math
+from typing import Any
+
+from anyeig import _errors as errors
+from anyeig._backend import Array, Backend
+from anyeig._checks import clean
+from anyeig._matrix import (
+    adjoint,
+    diagonal,
+    epsilon,
+    hermitian_part,
+    identity,
+    largest_entry,
+    may_hold,
+    recompose,
+    select,
+    to_basis,
+)
+from anyeig._padding import fill_padding, place_ghosts, real_pairs, zero_ghosts, zero_padding
+from anyeig._phase import fix_phase
+
+# Matrices whose largest entry is within this factor of 1 need no scaling, even in float32.
+_SAFE_SCALE = 2.0**30
+
+
+def solve(
+    backend: Backend,
+    a: Array,
+    b: Array | None,
+    basis: Array | None,
+    mask: Array | None,
+    *,
+    vectors: bool,
+    tolerance: float | None,
+    triangular: bool = False,
+) -> tuple[Array, Array | None, Array]:
+    """Return the values, the vectors and the status of each matrix, with NaN where that fails.
+
+    At most one of `b` and its inverse factor `basis` is given. `triangular` tells kernels that
+    `basis` is upper triangular. `tolerance` is that of `clean`.
+    """
+    xp = backend.xp
+    a, status = clean(backend, a, mask, tolerance)
+    if b is not None:
+        basis, b_status = cholesky_basis(backend, b, mask, tolerance)
+        status = xp.maximum(status, b_status)
+    if basis is not None:
+        basis = zero_padding(xp, basis, mask)
+        a = hermitian_part(xp, to_basis(xp, basis, a))
+    w, v, solve_status = _solve_standard(backend, a, mask, vectors)
+    status = xp.maximum(status, solve_status)
+    if v is not None:
+        v = v if basis is None else basis @ v
+        v = fix_phase(xp, v if mask is None else place_ghosts(xp, v, mask))
+    failed = status != errors.OK
+    if may_hold(backend, failed):
+        w = errors.blank(xp, failed, w)
+        v = None if v is None else errors.blank(xp, failed, v)
+    return w, v, status
+
+
+def _solve_standard(
+    backend: Backend, a: Array, mask: Array | None, vectors: bool
+) -> tuple[Array, Array | None, Array]:
+    xp = backend.xp
+    size = largest_entry(xp, a)
+    unit = None
+    if may_hold(backend, ~((size < _SAFE_SCALE) & (size > 1 / _SAFE_SCALE))):
+        unit = _power_of_two(xp, size)[..., None]
+        a = select(xp, xp.isfinite(size)[..., None, None], a) / unit[..., None]
+    if mask is not None:
+        # Ghosts are lifted clear of Gershgorin's bound, so that they come last and never mix.
+        bound = xp.max(xp.sum(xp.abs(a), axis=-1), axis=-1)[..., None, None]
+        a = fill_padding(xp, a, mask, select(xp, bound > 0, 2 * bound, 1.0))
+    w, v = backend.eigh(a, vectors=vectors)
+    status = errors.flag(xp, xp.any(xp.isnan(w), axis=-1), errors.NO_CONVERGENCE)
+    w = zero_ghosts(xp, w, real_pairs(xp, mask))
+    if unit is not None:
+        w = w * unit
+        overflow = ~xp.isfinite(size) | xp.any(xp.isinf(w), axis=-1)
+        status = xp.maximum(status, errors.flag(xp, overflow, errors.OVERFLOW))
+    return w, v, status
+
+
+def _power_of_two(xp: Any, size: Array) -> Array:
+    """Return a power of two near `size` that is a normal number, as is its reciprocal."""
+    limit = -math.log2(xp.finfo(size.dtype).smallest_normal)
+    exponent = xp.floor(xp.log2(select(xp, xp.isfinite(size) & (size > 0), size, 1.0)))
+    return 2.0 ** xp.clip(exponent, -limit, limit)
+
+
+def singular_limit(eps: float, n: int) -> float:
+    """Return the bᵢᵢ·(b⁻¹)ᵢᵢ above which b is singular to working precision.
+
+    That product is the reciprocal of row i's pivot, were it the last, in b scaled to a unit
+    diagonal. In exactly singular Gram matrices rounding leaves that pivot below 2·sqrt(n)·eps.
+    """
+    return 1 / (4 * math.sqrt(n) * eps)
+
+
+def cholesky_basis(
+    backend: Backend, b: Array, mask: Array | None, tolerance: float | None
+) -> tuple[Array, Array]:
+    """Return W = L⁻ᴴ, where B = L Lᴴ, and a status."""
+    xp = backend.xp
+    b, status = clean(backend, b, mask, tolerance, "b")
+    b = fill_padding(xp, b, mask, 1.0)
+    lower = backend.cholesky(b)
+    factored = xp.all(diagonal(xp, lower) > 0, axis=-1)
+    if may_hold(backend, ~factored):
+        lower = xp.where(factored[..., None, None], lower, identity(xp, lower))
+    basis = backend.invert_upper(adjoint(xp, lower))
+    return _judge(backend, b, basis, factored, status)
+
+
+def lowdin_basis(
+    backend: Backend, b: Array, mask: Array | None, tolerance: float | None
+) -> tuple[Array, Array]:
+    """Return W = B^(-1/2), and a status."""
+    xp = backend.xp
+    b, status = clean(backend, b, mask, tolerance, "b")
+    s, u, _ = backend.accelerate(solve, b, None, None, mask, vectors=True, tolerance=None)
+    if mask is not None:
+        s = select(xp, real_pairs(xp, mask), s, 1.0)
+    basis = recompose(xp, u, 1 / xp.sqrt(s))
+    return _judge(backend, fill_padding(xp, b, mask, 1.0), basis, xp.all(s > 0, axis=-1), status)
+
+
+def _judge(
+    backend: Backend, b: Array, basis: Array, factored: Array, status: Array
+) -> tuple[Array, Array]:
+    xp = backend.xp
+    scaled = xp.abs(basis) * xp.sqrt(xp.abs(diagonal(xp, b)))[..., None]
+    condition = xp.max(xp.sum(scaled * scaled, axis=-1), axis=-1)
+    definite = factored & (condition < singular_limit(epsilon(xp, b), b.shape[-1]))
+    status = xp.maximum(status, errors.flag(xp, ~definite, errors.B_NOT_DEFINITE))
+    failed = status != errors.OK
+    return errors.blank(xp, failed, basis) if may_hold(backend, failed) else basis, status
+
+
+SCHEMES = {"chol": cholesky_basis, "lowd": lowdin_basis}
