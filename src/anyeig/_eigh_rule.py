@@ -64,8 +64,8 @@ class EighRule(NamedTuple):
 
         b_status = None
         if b is not None and basis is None:
-            is_shared = math.prod(b.shape[:-2]) < math.prod(batch)
-            if self.scheme == "lowd" or (is_shared and mask is None):
+            metrics = batch_shape(b=b.shape[:-2], mask=() if mask is None else mask.shape[:-1])
+            if self.scheme == "lowd" or math.prod(metrics) < math.prod(batch):
                 basis, b_status = SCHEMES[self.scheme](backend, b, mask, self.tolerance)
         w, v, status = backend.accelerate(
             solve,
@@ -98,7 +98,7 @@ class EighRule(NamedTuple):
         scale = scale_of(backend, inputs, w, v)
         mixing = inverse_gaps(xp, w, scale, real, self.broadening, factor) * change
         v_dot = v @ (mixing if y is None else mixing - y / 2)
-        return xp.asarray(diagonal(xp, change), copy=True), push_phase(xp, v, v_dot), None
+        return xp.astype(diagonal(xp, change), w.dtype, copy=True), push_phase(xp, v, v_dot), None
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
         xp, b, mask, factor = backend.xp, inputs[1], inputs[3], inputs[4]

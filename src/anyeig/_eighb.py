@@ -5,8 +5,8 @@ from typing import Any
 from anyeig._backend import Array, Backend
 from anyeig._dense import EighResult, decompose
 from anyeig._inputs import as_operands, batch_shape, check_square, with_rank
-from anyeig._matrix import adjoint, diagonal, may_hold, select
-from anyeig._metric import Metric, factorize
+from anyeig._matrix import adjoint, may_hold, select
+from anyeig._metric import Metric
 from anyeig._padding import fill_padding, real_pairs, zero_padding
 from anyeig._problem import Problem, pose
 
@@ -63,7 +63,9 @@ def eighb(
         problem = _with_inverse_factor(a, l_inv, options)
     else:
         problem = pose(a, b, **options)
-        problem = problem._replace(mask=_find_mask(problem.backend, problem.a, problem.b, is_posdef))
+        problem = problem._replace(
+            mask=_find_mask(problem.backend, problem.a, problem.b, is_posdef)
+        )
     result = decompose(problem, broadening, factor)
     if sort_out or problem.mask is None:
         return result
@@ -134,4 +136,6 @@ def _sort_ghosts_in(backend: Backend, result: EighResult, mask: Array, aux: bool
         return EighResult(xp.where(real_pairs(xp, mask), w, above), v)
     order = xp.argsort(backend.detach(w), axis=-1, stable=True)
     columns = xp.broadcast_to(order[..., None, :], v.shape)
-    return EighResult(xp.take_along_axis(w, order, axis=-1), xp.take_along_axis(v, columns, axis=-1))
+    return EighResult(
+        xp.take_along_axis(w, order, axis=-1), xp.take_along_axis(v, columns, axis=-1)
+    )

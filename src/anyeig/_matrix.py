@@ -25,7 +25,8 @@ def real(xp: Any, x: Array) -> Array:
 
 
 def adjoint(xp: Any, x: Array) -> Array:
-    return conj(xp, xp.matrix_transpose(x))
+    # Rules must use only views that every library can vectorise, as permutes and slices are.
+    return conj(xp, xp.permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)))
 
 
 def hermitian_part(xp: Any, x: Array) -> Array:
@@ -35,7 +36,8 @@ def hermitian_part(xp: Any, x: Array) -> Array:
 
 def diagonal(xp: Any, x: Array) -> Array:
     """Return the real part of the diagonal."""
-    return real(xp, xp.linalg.diagonal(x))
+    n = x.shape[-1]
+    return real(xp, xp.reshape(x, (*x.shape[:-2], n * n))[..., :: n + 1])
 
 
 def identity(xp: Any, like: Array) -> Array:

@@ -1,0 +1,1 @@
+"""The CPU kernels: one matrix in each SIMD lane. Importing any of them imports numba."""

@@ -1,0 +1,76 @@
+"""Matrix products and the inverse Cholesky factor, on lanes."""
+
+from anyeig_backends.cpu.kernels.compiler import step
+from anyeig_backends.cpu.kernels.simd import (
+    STRIP,
+    Grid,
+    Lanes,
+    Line,
+    abs_squared,
+    conj,
+    full_like,
+    maximum,
+    real,
+    sqrt,
+    strip,
+    transpose,
+)
+
+FULL, UPPER, LOWER = 0, 1, 2
+
+
+@step
+def multiply(out: Grid, x: Grid, y: Grid, n: int, y_shape: int, out_shape: int) -> None:
+    """Set out = x y, reading only the `y_shape` of y. A LOWER `out_shape` skips the rest of out."""
+    for top in range(0, n, STRIP):
+        left, result = strip(x, top, n), strip(out, top, n)
+        for j in range(min(top + STRIP, n) if out_shape == LOWER else n):
+            column = transpose(y)[j]
+            start = j if y_shape == LOWER else 0
+            total = left[start] * column[start]
+            for k in range(start + 1, j + 1 if y_shape == UPPER else n):
+                total += left[k] * column[k]
+            result[j] = total
+
+
+@step
+def mirror(x: Grid, n: int) -> None:
+    """Complete a Hermitian matrix from its lower triangle."""
+    for i in range(n):
+        x[i, i] = real(x[i, i])
+        for j in range(i):
+            x[j, i] = conj(x[i, j])
+
+
+@step
+def invert_cholesky(b: Grid, n: int, saved: Line) -> Lanes:
+    """Overwrite the lower triangle of b = L Lᴴ by L⁻¹, and return the largest bᵢᵢ·(b⁻¹)ᵢᵢ.
+
+    That is NaN or infinite if b is not positive definite.
+    """
+    for i in range(n):
+        row = b[i]
+        pivot = real(row[i])
+        saved[i] = pivot
+        for j in range(i):
+            total, above = row[j], b[j]
+            for k in range(j):
+                total -= row[k] * conj(above[k])
+            row[j] = total * real(above[j])
+            pivot -= abs_squared(row[j])
+        row[i] = 1.0 / sqrt(pivot)
+    for i in range(n - 1, 0, -1):
+        row = b[i]
+        for j in range(i - 1, -1, -1):
+            column = transpose(b)[j]
+            total = row[i] * column[i]
+            for k in range(j + 1, i):
+                total += row[k] * column[k]
+            row[j] = -total * real(column[j])
+    condition = full_like(saved[0], 0.0)
+    for j in range(n):
+        inverse = abs_squared(b[j, j])
+        for i in range(j + 1, n):
+            inverse += abs_squared(b[i, j])
+        condition = maximum(condition, inverse * saved[j])  # a NaN pivot reaches the last column
+    return condition

@@ -1,0 +1,620 @@
+"""The vector types that kernels are written in, and all of the LLVM code behind them.
+
+`Lanes` is one real or complex number from each of several matrices. A `Line` is a vector of
+those and a `Grid` a matrix. A strip is `STRIP` rows of a grid that move together: it is a `Line`
+too, and its elements are `Lanes` of that depth, which broadcast against those of depth one.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba.extending import lower_builtin, models, register_model
+
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_HAS_AVX512 = "+avx512f" in _FEATURES
+
+# Two registers of AVX-512 or AVX2, or four of NEON: independent chains hide the latency of the
+# QL recurrence, and a strip still fits the register file.
+VECTOR_BYTES = 128 if _HAS_AVX512 else 64
+STRIP = 4
+_TILE = 8
+
+_I1, _I32, _I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+Rows = list[list[Any]]  # LLVM vectors: for each row of a strip, the real and any imaginary part
+
+
+class _Vectors(types.Type):
+    def __init__(self, bits: int, parts: int = 1, depth: int = 1, conjugated: bool = False) -> None:
+        self.bits, self.parts, self.depth = bits, parts, depth
+        self.conjugated = conjugated and parts == 2
+        super().__init__(f"{type(self).__name__}({bits}, {parts}, {depth}, {self.conjugated})")
+
+    @property
+    def width(self) -> int:
+        return VECTOR_BYTES * 8 // self.bits
+
+    @property
+    def scalar(self) -> Any:
+        return ir.FloatType() if self.bits == 32 else ir.DoubleType()
+
+    @property
+    def vector(self) -> Any:
+        return ir.VectorType(self.scalar, self.width)
+
+
+class Lanes(_Vectors):
+    """A number from each matrix."""
+
+
+class Mask(_Vectors):
+    """A truth value from each matrix."""
+
+
+class Line(_Vectors):
+    """A pointer for each row, and a stride."""
+
+
+class Grid(_Vectors):
+    """A pointer, and the strides of rows and of columns."""
+
+
+def _llvm_type(t: _Vectors) -> Any:
+    if isinstance(t, Lanes):
+        return ir.ArrayType(t.vector, t.depth * t.parts)
+    if isinstance(t, Mask):
+        return ir.VectorType(_I1, t.width)
+    strides = [_I64] * (2 if isinstance(t, Grid) else 1)
+    return ir.LiteralStructType([t.vector.as_pointer()] * t.depth + strides)
+
+
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, t: _Vectors) -> None:
+        super().__init__(manager, t, _llvm_type(t))
+
+
+for _kind in (Lanes, Mask, Line, Grid):
+    register_model(_kind)(_Model)
+
+
+class _Code:
+    """Emits instructions on vectors of one precision."""
+
+    def __init__(self, context: Any, builder: Any, like: _Vectors) -> None:
+        self.context, self.ir, self.like = context, builder, like
+
+    def splat(self, scalar: Any, width: int | None = None) -> Any:
+        width = width or self.like.width
+        vector = ir.Constant(ir.VectorType(scalar.type, width), ir.Undefined)
+        return self.shuffle(self.ir.insert_element(vector, scalar, _I32(0)), vector, [0] * width)
+
+    def constant(self, number: float) -> Any:
+        return self.splat(self.like.scalar(number))
+
+    def shuffle(self, x: Any, y: Any, picks: Sequence[int]) -> Any:
+        return self.ir.shuffle_vector(x, y, ir.VectorType(_I32, len(picks))(list(picks)))
+
+    def call(self, name: str, result: Any, *args: Any) -> Any:
+        kind = ir.FunctionType(result, [x.type for x in args])
+        return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), args)
+
+    def math(self, name: str, *args: Any) -> Any:
+        return self.call(f"llvm.{name}.v{self.like.width}f{self.like.bits}", args[0].type, *args)
+
+    def add(self, x: Any, y: Any) -> Any:
+        return self.ir.fadd(x, y, flags=("contract",))
+
+    def sub(self, x: Any, y: Any) -> Any:
+        return self.ir.fsub(x, y, flags=("contract",))
+
+    def mul(self, x: Any, y: Any) -> Any:
+        return self.ir.fmul(x, y, flags=("contract",))
+
+    def larger(self, x: Any, y: Any) -> Any:
+        return self.ir.select(self.ir.fcmp_ordered(">", x, y), x, y)
+
+    def fields(self, value: Any) -> list[Any]:
+        return [self.ir.extract_value(value, i) for i in range(len(value.type))]
+
+    def record(self, t: _Vectors, fields: Sequence[Any]) -> Any:
+        value = ir.Constant(_llvm_type(t), ir.Undefined)
+        for i, field in enumerate(fields):
+            value = self.ir.insert_value(value, field, i)
+        return value
+
+    def unpack(self, t: Any, value: Any, depth: int) -> Rows:
+        """Take apart lanes or a Python number, broadcast to a depth."""
+        if not isinstance(t, Lanes):
+            precision = getattr(types, f"float{self.like.bits}")
+            return [[self.splat(self.context.cast(self.ir, value, t, precision))]] * depth
+        flat = self.fields(value)
+        return [flat[i : i + t.parts] for i in range(0, len(flat), t.parts)] * (depth // t.depth)
+
+    def pack(self, t: Lanes, rows: Rows) -> Any:
+        return self.record(t, [part for row in rows for part in self.widen(row, t.parts)])
+
+    def widen(self, row: list[Any], parts: int) -> list[Any]:
+        return row + [self.constant(0.0)] * (parts - len(row))
+
+    def conjugate(self, row: list[Any]) -> list[Any]:
+        return [row[0], *[self.ir.fneg(part) for part in row[1:]]]
+
+
+def _define(
+    result: Callable[..., Any], *functions: Any, arity: int = 1
+) -> Callable[[Callable[..., Any]], Any]:
+    """Teach numba a function. `result` maps argument types to a type, or None if they do not fit.
+
+    The decorated function emits the code; in kernels, its name then calls it.
+    """
+
+    def register(emit: Callable[..., Any]) -> Any:
+        class Template(AbstractTemplate):
+            def generic(self, args: Any, _: Any) -> Any:
+                args = [types.unliteral(t) for t in args]
+                if not any(isinstance(t, _Vectors) for t in args) and functions:
+                    return None
+                kind = result(*args)
+                return None if kind is None else signature(kind, *args)
+
+        def lower(context: Any, builder: Any, sig: Any, values: Any) -> Any:
+            like = next(t for t in (*sig.args, sig.return_type) if isinstance(t, _Vectors))
+            value = emit(_Code(context, builder, like), sig, *values)
+            return context.get_dummy_value() if value is None else value
+
+        for function in functions or (emit,):
+            infer_global(function, types.Function(type("Typer", (Template,), {"key": function})))
+            if not functions:
+                lower_builtin(function, types.VarArg(types.Any))(lower)
+            for first in (Lanes, Mask, Line, Grid) if functions else ():
+                lower_builtin(function, first, *[types.Any] * (arity - 1))(lower)
+            if functions and arity == 2:
+                lower_builtin(function, types.Number, Lanes)(lower)
+        return emit
+
+    return register
+
+
+# Arithmetic
+
+
+def _joined(*args: Any) -> Lanes | None:
+    lanes = [t for t in args if isinstance(t, Lanes)]
+    if not lanes:
+        return None
+    return Lanes(lanes[0].bits, max(t.parts for t in lanes), max(t.depth for t in lanes))
+
+
+def _real(*args: Any) -> Lanes | None:
+    joined = _joined(*args)
+    return joined and Lanes(joined.bits, 1, joined.depth)
+
+
+def _elementwise(*functions: Any, result: Callable[..., Any] = _joined, arity: int = 1) -> Any:
+    """Define a function by what it does to the parts of one number."""
+
+    def register(on_parts: Callable[..., list[Any]]) -> Any:
+        def emit(code: _Code, sig: Any, *values: Any) -> Any:
+            depth = sig.return_type.depth
+            operands = [code.unpack(t, x, depth) for t, x in zip(sig.args, values, strict=True)]
+            rows = [on_parts(code, *row) for row in zip(*operands, strict=True)]
+            return code.pack(sig.return_type, rows)
+
+        emit.__name__, emit.__doc__ = on_parts.__name__, on_parts.__doc__
+        return _define(result, *functions, arity=arity)(emit)
+
+    return register
+
+
+@_elementwise(operator.add, operator.iadd, arity=2)
+def _add(code: _Code, x: list[Any], y: list[Any]) -> list[Any]:
+    return [*map(code.add, x, y), *x[len(y) :], *y[len(x) :]]
+
+
+@_elementwise(operator.sub, operator.isub, arity=2)
+def _subtract(code: _Code, x: list[Any], y: list[Any]) -> list[Any]:
+    return [*map(code.sub, x, y), *x[len(y) :], *map(code.ir.fneg, y[len(x) :])]
+
+
+@_elementwise(operator.mul, operator.imul, arity=2)
+def _multiply(code: _Code, x: list[Any], y: list[Any]) -> list[Any]:
+    if len(x) == 1 or len(y) == 1:
+        return [code.mul(p, q) for p in x for q in y]
+    return [
+        code.sub(code.mul(x[0], y[0]), code.mul(x[1], y[1])),
+        code.add(code.mul(x[0], y[1]), code.mul(x[1], y[0])),
+    ]
+
+
+@_elementwise(operator.truediv, arity=2)
+def _divide_by_real(code: _Code, x: list[Any], y: list[Any]) -> list[Any]:
+    (divisor,) = y
+    return [code.ir.fdiv(part, divisor) for part in x]
+
+
+@_elementwise(operator.neg)
+def _negate(code: _Code, x: list[Any]) -> list[Any]:
+    return [code.ir.fneg(part) for part in x]
+
+
+@_elementwise(abs, result=_real)
+def _largest_part(code: _Code, x: list[Any]) -> list[Any]:
+    """The modulus of a real number; of a complex one, that of its larger part."""
+    moduli = [code.math("fabs", part) for part in x]
+    return moduli if len(x) == 1 else [code.larger(*moduli)]
+
+
+@_elementwise()
+def conj(code: _Code, x: list[Any]) -> list[Any]:
+    return code.conjugate(x)
+
+
+@_elementwise(result=_real)
+def real(code: _Code, x: list[Any]) -> list[Any]:
+    return x[:1]
+
+
+@_elementwise(result=_real)
+def imag(code: _Code, x: list[Any]) -> list[Any]:
+    return code.widen(x, 2)[1:]
+
+
+@_elementwise()
+def times_i(code: _Code, x: list[Any]) -> list[Any]:
+    """Multiply by the imaginary unit; for real lanes, keep the real part of that, which is 0."""
+    return [code.constant(0.0)] if len(x) == 1 else [code.ir.fneg(x[1]), x[0]]
+
+
+@_elementwise(result=_real)
+def abs_squared(code: _Code, x: list[Any]) -> list[Any]:
+    squares = [code.mul(part, part) for part in x]
+    return squares if len(x) == 1 else [code.add(*squares)]
+
+
+@_elementwise()
+def sign(code: _Code, x: list[Any]) -> list[Any]:
+    """Return x/|x|, and ±1 for a real zero."""
+    if len(x) == 1:
+        return [code.math("copysign", code.constant(1.0), x[0])]
+    modulus = code.math("sqrt", code.add(code.mul(x[0], x[0]), code.mul(x[1], x[1])))
+    return [code.ir.fdiv(part, modulus) for part in x]
+
+
+@_elementwise()
+def sqrt(code: _Code, x: list[Any]) -> list[Any]:
+    return [code.math("sqrt", *x)]
+
+
+@_elementwise()
+def inverse_sqrt(code: _Code, x: list[Any]) -> list[Any]:
+    """Return 1/sqrt(x) for normal positive x, to within an ulp or so."""
+    if not _HAS_AVX512:
+        return [code.ir.fdiv(code.constant(1.0), code.math("sqrt", *x))]
+    # The divider is the bottleneck of a QL sweep. Refine the 14-bit estimate y by the series
+    # of y/sqrt(1 − h), where h = 1 − x y².
+    half, kind = code.like.width // 2, "ps" if code.like.bits == 32 else "pd"
+    estimates = []
+    for start in (0, half):
+        part = code.shuffle(x[0], x[0], range(start, start + half))
+        name = f"llvm.x86.avx512.rsqrt14.{kind}.512"
+        estimates.append(code.call(name, part.type, part, part, ir.IntType(half)(-1)))
+    y = code.shuffle(estimates[0], estimates[1], range(2 * half))
+    h = code.sub(code.constant(1.0), code.mul(code.mul(x[0], y), y))
+    series = code.constant(1 / 2)
+    if code.like.bits == 64:
+        tail = code.add(code.constant(3 / 8), code.mul(h, code.constant(5 / 16)))
+        series = code.add(series, code.mul(h, tail))
+    return [code.add(y, code.mul(code.mul(y, h), series))]
+
+
+@_elementwise()
+def maximum(code: _Code, x: list[Any], y: list[Any]) -> list[Any]:
+    """Return the larger of two real numbers, or y if either is NaN."""
+    return [code.larger(*x, *y)]
+
+
+@_elementwise()
+def power_of_two(code: _Code, x: list[Any]) -> list[Any]:
+    """Round a positive normal number down to a power of two."""
+    integers = ir.VectorType(ir.IntType(code.like.bits), code.like.width)
+    exponent = code.ir.bitcast(code.constant(float("inf")), integers)
+    return [code.ir.bitcast(code.ir.and_(code.ir.bitcast(x[0], integers), exponent), x[0].type)]
+
+
+@_define(lambda like, _: like)
+def full_like(code: _Code, sig: Any, _: Any, value: Any) -> Any:
+    """Return `value`, a number or lanes, in the type of the first argument."""
+    return code.pack(sig.return_type, code.unpack(sig.args[1], value, sig.return_type.depth))
+
+
+@_define(lambda like: Lanes(like.bits))
+def epsilon(code: _Code, sig: Any, _: Any) -> Any:
+    return code.pack(sig.return_type, [[code.constant(float(_finfo(code.like).eps))]])
+
+
+@_define(lambda like: Lanes(like.bits))
+def smallest_normal(code: _Code, sig: Any, _: Any) -> Any:
+    return code.pack(sig.return_type, [[code.constant(float(_finfo(code.like).smallest_normal))]])
+
+
+def _finfo(like: _Vectors) -> Any:
+    return np.finfo(f"float{like.bits}")
+
+
+# Conditions
+
+
+def _compare(function: Any, predicate: str) -> None:
+    @_define(lambda *args: (t := _joined(*args)) and Mask(t.bits), function, arity=2)
+    def _(code: _Code, sig: Any, *values: Any) -> Any:
+        ((x,),), ((y,),) = (code.unpack(t, v, 1) for t, v in zip(sig.args, values, strict=True))
+        return code.ir.fcmp_ordered(predicate, x, y)
+
+
+for _function, _predicate in {
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.gt: ">",
+    operator.ge: ">=",
+    operator.eq: "==",
+}.items():
+    _compare(_function, _predicate)
+
+
+@_define(lambda x, _: x, operator.and_, operator.iand, arity=2)
+def _both(code: _Code, sig: Any, x: Any, y: Any) -> Any:
+    return code.ir.and_(x, y)
+
+
+@_define(lambda x, _: x, operator.or_, operator.ior, arity=2)
+def _either(code: _Code, sig: Any, x: Any, y: Any) -> Any:
+    return code.ir.or_(x, y)
+
+
+@_define(lambda x: x, operator.invert)
+def _invert(code: _Code, sig: Any, x: Any) -> Any:
+    return code.ir.not_(x)
+
+
+@_define(lambda mask, x, y: _joined(Lanes(mask.bits), x, y))
+def where(code: _Code, sig: Any, mask: Any, x: Any, y: Any) -> Any:
+    t = sig.return_type
+    x, y = code.unpack(sig.args[1], x, t.depth), code.unpack(sig.args[2], y, t.depth)
+    rows = [
+        [
+            code.ir.select(mask, *both)
+            for both in zip(*(code.widen(r, t.parts) for r in row), strict=True)
+        ]
+        for row in zip(x, y, strict=True)
+    ]
+    return code.pack(t, rows)
+
+
+@_define(lambda mask: types.int64)
+def bits_of(code: _Code, sig: Any, mask: Any) -> Any:
+    """Return an integer with one bit for each lane: 0 if the condition holds nowhere."""
+    return code.ir.zext(code.ir.bitcast(mask, ir.IntType(code.like.width)), _I64)
+
+
+# Memory
+
+
+def _layout(array: Any) -> tuple[int, int]:
+    parts = 2 if isinstance(array.dtype, types.Complex) else 1
+    return array.dtype.bitwidth // parts, parts
+
+
+def _data(code: _Code, t: Any, array: Any) -> Any:
+    return code.context.make_array(t)(code.context, code.ir, array).data
+
+
+@_define(lambda array, _: Grid(*_layout(array)))
+def as_grid(code: _Code, sig: Any, array: Any, columns: Any) -> Any:
+    """View aligned scratch memory as rows of `columns` lanes."""
+    t = sig.return_type
+    start = code.ir.bitcast(_data(code, sig.args[0], array), t.vector.as_pointer())
+    return code.record(t, [start, code.ir.mul(columns, _I64(t.parts)), _I64(t.parts)])
+
+
+@_define(lambda t: type(t)(t.bits))
+def as_real(code: _Code, sig: Any, view: Any) -> Any:
+    """Reuse the memory of a contiguous line or grid for real numbers."""
+    return code.record(sig.return_type, [*code.fields(view)[:-1], _I64(1)])
+
+
+@_define(lambda grid: grid)
+def transpose(code: _Code, sig: Any, grid: Any) -> Any:
+    start, down, across = code.fields(grid)
+    return code.record(sig.return_type, [start, across, down])
+
+
+@_define(lambda t: Grid(t.bits, t.parts, 1, not t.conjugated))
+def adjoint(code: _Code, sig: Any, grid: Any) -> Any:
+    return transpose(code, sig, grid)
+
+
+@_define(lambda grid, _: grid)
+def rows_from(code: _Code, sig: Any, grid: Any, top: Any) -> Any:
+    start, down, across = code.fields(grid)
+    return code.record(sig.return_type, [_step(code, start, top, down), down, across])
+
+
+@_define(lambda t, *_: Line(t.bits, t.parts, STRIP, t.conjugated))
+def strip(code: _Code, sig: Any, grid: Any, top: Any, end: Any) -> Any:
+    """Return the rows from `top` on. Past `end` the last row repeats, which does no harm."""
+    start, down, across = code.fields(grid)
+    last = code.ir.sub(end, _I64(1))
+    rows = [code.ir.add(top, _I64(i)) for i in range(STRIP)]
+    rows = [code.ir.select(code.ir.icmp_signed("<", row, last), row, last) for row in rows]
+    return code.record(sig.return_type, [*(_step(code, start, r, down) for r in rows), across])
+
+
+def _step(code: _Code, pointer: Any, index: Any, stride: Any) -> Any:
+    return code.ir.gep(pointer, [code.ir.mul(index, stride)])
+
+
+def _item_type(t: Any, index: Any) -> Any:
+    if isinstance(t, Grid) and isinstance(index, types.Integer):
+        return Line(t.bits, t.parts, 1, t.conjugated)
+    return Lanes(t.bits, t.parts, t.depth) if isinstance(t, (Grid, Line)) else None
+
+
+def _addresses(code: _Code, t: Any, view: Any, index: Any) -> Rows:
+    *starts, across = code.fields(view)
+    if isinstance(t, Grid):
+        row, index = code.fields(index)
+        starts = [_step(code, starts[0], row, starts[1])]
+    firsts = [_step(code, start, index, across) for start in starts]
+    return [[code.ir.gep(first, [_I64(part)]) for part in range(t.parts)] for first in firsts]
+
+
+@_define(_item_type, operator.getitem, arity=2)
+def _load(code: _Code, sig: Any, view: Any, index: Any) -> Any:
+    t = sig.args[0]
+    if isinstance(sig.return_type, Line):
+        start, down, across = code.fields(view)
+        return code.record(sig.return_type, [_step(code, start, index, down), across])
+    rows = [[code.ir.load(p, align=64) for p in row] for row in _addresses(code, t, view, index)]
+    return code.pack(sig.return_type, [code.conjugate(r) if t.conjugated else r for r in rows])
+
+
+@_define(lambda *_: types.none, operator.setitem, arity=3)
+def _store(code: _Code, sig: Any, view: Any, index: Any, value: Any) -> None:
+    t = sig.args[0]
+    rows = code.unpack(sig.args[2], value, t.depth)
+    for addresses, row in zip(_addresses(code, t, view, index), rows, strict=True):
+        row = code.widen(code.conjugate(row) if t.conjugated else row, t.parts)
+        for address, part in zip(addresses, row, strict=True):
+            code.ir.store(part, address, align=64)
+
+
+def _lane_address(code: _Code, t: Any, line: Any, index: Any, lane: Any) -> Any:
+    ((address,),) = _addresses(code, t, line, index)
+    return code.ir.gep(code.ir.bitcast(address, t.scalar.as_pointer()), [lane])
+
+
+@_define(lambda line, *_: getattr(types, f"float{line.bits}"))
+def get_lane(code: _Code, sig: Any, line: Any, index: Any, lane: Any) -> Any:
+    """Read one matrix's number from a real line."""
+    return code.ir.load(_lane_address(code, sig.args[0], line, index, lane))
+
+
+@_define(lambda *_: types.none)
+def set_lane(code: _Code, sig: Any, line: Any, index: Any, lane: Any, value: Any) -> None:
+    """Write one matrix's number to a real line."""
+    precision = getattr(types, f"float{code.like.bits}")
+    value = code.context.cast(code.ir, value, sig.args[3], precision)
+    code.ir.store(value, _lane_address(code, sig.args[0], line, index, lane))
+
+
+@_define(lambda _: types.int64)
+def lane_count(code: _Code, sig: Any, _: Any) -> Any:
+    return _I64(code.like.width)
+
+
+# Moving rows between arrays and lanes
+
+
+def _transpose_tiles(code: _Code, vectors: list[Any]) -> list[Any]:
+    """Transpose each square tile of _TILE vectors, by swapping ever larger blocks."""
+    width, block = code.like.width, 1
+    while block < _TILE:
+        low = [width + k - block if k & block else k for k in range(width)]
+        high = [width + k if k & block else k + block for k in range(width)]
+        for i in range(_TILE):
+            if not i & block:
+                x, y = vectors[i], vectors[i + block]
+                vectors[i], vectors[i + block] = code.shuffle(x, y, low), code.shuffle(x, y, high)
+        block *= 2
+    return vectors
+
+
+def _each_tile(code: _Code, sig: Any, args: Any, move: Callable[..., None]) -> None:
+    """Call `move(first vector, address of a lane, mask of valid entries)` along a row."""
+    builder, t = code.ir, sig.args[0]
+    line, array, starts, offset, count = args
+    vectors, starts = code.fields(line)[0], _data(code, sig.args[2], starts)
+    data = builder.gep(_data(code, sig.args[1], array), [offset])
+    tile = ir.VectorType(t.scalar, _TILE).as_pointer()
+    total = builder.mul(count, _I64(t.parts))
+    with cgutils.for_range_slice(builder, _I64(0), total, _I64(_TILE)) as (done, _):
+        left = builder.sub(total, done)
+        steps = ir.VectorType(_I32, _TILE)(list(range(_TILE)))
+        mask = builder.icmp_signed("<", steps, code.splat(builder.trunc(left, _I32), _TILE))
+
+        def lane_address(lane: int) -> Any:
+            row = builder.gep(data, [builder.load(builder.gep(starts, [_I64(lane)]))])
+            scalars = builder.bitcast(row, t.scalar.as_pointer())
+            return builder.bitcast(builder.gep(scalars, [done]), tile)
+
+        move(builder.gep(vectors, [done]), lane_address, mask)
+
+
+def _masked(code: _Code, action: str) -> str:
+    return f"llvm.masked.{action}.v{_TILE}f{code.like.bits}.p0"
+
+
+@_define(lambda *_: types.none)
+def gather(code: _Code, sig: Any, *args: Any) -> None:
+    """gather(line, array, starts, offset, count): lane l reads array[starts[l] + offset:][:count].
+
+    The line is contiguous, and up to _TILE − 1 vectors after its end are overwritten.
+    """
+
+    def move(vectors: Any, lane_address: Callable[[int], Any], mask: Any) -> None:
+        zero = ir.VectorType(code.like.scalar, _TILE)(None)
+        columns = []
+        for i in range(_TILE):
+            pieces = [
+                code.call(_masked(code, "load"), zero.type, lane_address(k), _I32(1), mask, zero)
+                for k in range(i, code.like.width, _TILE)
+            ]
+            while len(pieces) > 1:
+                picks = range(2 * pieces[0].type.count)
+                pairs = zip(pieces[::2], pieces[1::2], strict=True)
+                pieces = [code.shuffle(x, y, picks) for x, y in pairs]
+            columns += pieces
+        for i, vector in enumerate(_transpose_tiles(code, columns)):
+            code.ir.store(vector, code.ir.gep(vectors, [_I64(i)]), align=64)
+
+    _each_tile(code, sig, args, move)
+
+
+@_define(lambda *_: types.none)
+def scatter(code: _Code, sig: Any, *args: Any) -> None:
+    """Undo `gather`. Up to _TILE − 1 vectors after the end of the line are read, and ignored."""
+
+    def move(vectors: Any, lane_address: Callable[[int], Any], mask: Any) -> None:
+        rows = [code.ir.load(code.ir.gep(vectors, [_I64(i)]), align=64) for i in range(_TILE)]
+        for i, vector in enumerate(_transpose_tiles(code, rows)):
+            for start in range(0, code.like.width, _TILE):
+                piece = code.shuffle(vector, vector, range(start, start + _TILE))
+                address = lane_address(start + i)
+                code.call(_masked(code, "store"), ir.VoidType(), piece, address, _I32(1), mask)
+
+    _each_tile(code, sig, args, move)
+
+
+@_define(lambda *_: types.boolean)
+def flush_subnormals(code: _Code, sig: Any, _: Any, flush: Any) -> Any:
+    """Set whether subnormal results become zero, and return the old setting.
+
+    x86 takes a hundred times longer over them; other processors need no help.
+    """
+    if not _TRIPLE.startswith("x86_64"):
+        return flush
+    builder, flush_to_zero = code.ir, _I32(1 << 15)
+    slot = cgutils.alloca_once(builder, _I32)
+    address = builder.bitcast(slot, ir.IntType(8).as_pointer())
+    code.call("llvm.x86.sse.stmxcsr", ir.VoidType(), address)
+    old = builder.load(slot)
+    cleared = builder.and_(old, builder.not_(flush_to_zero))
+    builder.store(builder.select(flush, builder.or_(old, flush_to_zero), cleared), slot)
+    code.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), address)
+    return builder.icmp_unsigned("!=", old, cleared)

@@ -1,0 +1,233 @@
+"""The kernel for `anyeig._solve.solve`: checks, reduction by b, solve, order and signs.
+
+It diagnoses nothing. It flags a matrix that is in any way doubtful, for the portable code.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from anyeig._phase import TIE_RATIO
+from anyeig_backends.cpu.kernels.compiler import kernel, step
+from anyeig_backends.cpu.kernels.groups import clear_padding, load, row_length, scratch
+from anyeig_backends.cpu.kernels.products import FULL, LOWER, UPPER, invert_cholesky, multiply
+from anyeig_backends.cpu.kernels.simd import (
+    Grid,
+    Lanes,
+    Line,
+    Mask,
+    abs_squared,
+    adjoint,
+    as_grid,
+    as_real,
+    bits_of,
+    conj,
+    epsilon,
+    flush_subnormals,
+    full_like,
+    get_lane,
+    lane_count,
+    maximum,
+    power_of_two,
+    real,
+    rows_from,
+    scatter,
+    set_lane,
+    sign,
+    smallest_normal,
+    transpose,
+    where,
+)
+from anyeig_backends.cpu.kernels.tridiagonal import (
+    LOGGED_SWEEPS,
+    accumulate_reflectors,
+    diagonalize,
+    tridiagonalize,
+)
+
+ASYMMETRIC, UNSOLVED = 1, 2  # flags
+MATRIX, TRIANGULAR_BASIS, FULL_BASIS = 0, 1, 2  # what the metric holds
+
+# Matrices are scaled to this size. Even in float32, squares then stay finite, and the bulge of
+# a QL sweep, which can be as small as eps⁴ of the matrix, keeps a square that is a normal number.
+_WORKING_SIZE = 2.0**50
+_LINES = 7 + 2 * LOGGED_SWEEPS
+
+
+def workspace(dtype: np.dtype[Any], n: int, generalised: bool) -> tuple[Any, Any]:
+    """Allocate what one thread needs."""
+    return scratch(dtype, n, _LINES + (3 if generalised else 2) * n), np.empty((3, 64), np.int64)
+
+
+@step
+def symmetrize(x: Grid, n: int, noise: float) -> tuple[Lanes, Mask]:
+    """Take the Hermitian part. Return its largest entry (NaN unless all are finite), and the
+    lanes that were further from it than rounding noise."""
+    size = full_like(real(x[0, 0]), 0.0)
+    asymmetry, poison = size, full_like(x[0, 0], 0.0)
+    for i in range(n):
+        for j in range(i + 1):
+            skew = conj(x[j, i]) - x[i, j]
+            mean = x[i, j] + skew * 0.5
+            x[i, j], x[j, i] = mean, conj(mean)
+            size, asymmetry = maximum(abs(mean), size), maximum(abs(skew), asymmetry)
+            poison += skew * 0.0
+    return size + abs_squared(poison), asymmetry * 2.0 > size * noise
+
+
+@step
+def largest_entry(x: Grid, n: int) -> Lanes:
+    """Return the largest entry of the lower triangle, or NaN unless all are finite."""
+    size, poison = abs(x[0, 0]), full_like(x[0, 0], 0.0)
+    for i in range(n):
+        for j in range(i + 1):
+            size = maximum(abs(x[i, j]), size)
+            poison += x[i, j] * 0.0
+    return size + abs_squared(poison)
+
+
+@step
+def normalize(x: Grid, n: int, size: Lanes) -> Lanes:
+    """Scale the lower triangle exactly, to the working size. Return its former unit."""
+    unit = power_of_two(maximum(size * 0.5, smallest_normal(x)))
+    inverse = 1.0 / unit
+    for i in range(n):
+        for j in range(i + 1):
+            x[i, j] = (x[i, j] * inverse) * _WORKING_SIZE
+    return unit
+
+
+@step
+def fix_phase(row: Line, n: int) -> Mask:
+    """Apply the rule of `anyeig._phase`. Return the lanes in which it could not be applied."""
+    largest = abs_squared(row[0])
+    for j in range(1, n):
+        largest = maximum(abs_squared(row[j]), largest)
+    threshold, pivot, place = largest * TIE_RATIO**2, row[0], largest
+    for j in range(n - 1, -1, -1):
+        is_tied = abs_squared(row[j]) >= threshold
+        pivot, place = where(is_tied, row[j], pivot), where(is_tied, j, place)
+    phase = conj(sign(pivot))
+    for j in range(n):
+        x = row[j] * phase
+        row[j] = where(place == j, real(x), x)
+    return ~((largest * 0.0 == 0.0) & (largest > smallest_normal(row)))
+
+
+@step
+def rank_values(d: Line, n: int, sizes: Lanes, ranks: Line) -> None:
+    """Count each eigenvalue's place in ascending order. Ghosts keep their own."""
+    for i in range(n):
+        value, is_real, rank = d[i], sizes > i, full_like(sizes, 0.0)
+        for j in range(i):
+            comes_first = (d[j] <= value) | ~is_real
+            rank = where(comes_first, rank + 1.0, rank)
+            ranks[j] = where(comes_first, ranks[j], ranks[j] + 1.0)
+        ranks[i] = rank
+
+
+@step
+def store_pairs(
+    d: Line, z: Grid, ranks: Line, n: int, members: Any, starts: Any, w: Any, v: Any
+) -> None:
+    """Write each pair to its place. Outputs start as zeros if they are larger than n."""
+    order = w.shape[1]
+    for i in range(n):
+        for lane in range(lane_count(d)):
+            rank = np.uint32(np.int32(get_lane(ranks, i, lane)))
+            w[np.uint64(members[lane]), rank] = get_lane(d, i, lane)
+            starts[lane] = (members[lane] * order + rank) * order
+        if v.size:
+            scatter(z[i], v, starts, 0, n)
+    for i in range(n, order if v.size else 0):
+        for lane in range(lane_count(d)):
+            v[members[lane], i, i] = 1
+
+
+@kernel
+def solve_groups(
+    start: int,
+    stop: int,
+    memory: Any,
+    integers: Any,
+    a: Any,
+    metric: Any,
+    kind: int,
+    schedule: Any,
+    sizes: Any,
+    noise: float,
+    singular_limit: float,
+    w: Any,
+    v: Any,
+    flags: Any,
+) -> None:
+    """Solve matrices start to stop. `v` gets the vectors as rows, unless it is empty.
+
+    With padding, which is trailing, `schedule` lists the matrices in order of descending `sizes`;
+    without, both are empty.
+    """
+    members, starts, spans = integers[0], integers[1], integers[2]
+    width, vectors = lane_count(as_grid(memory, 0)), v.size > 0
+    for first in range(start, stop, width):
+        count = min(width, stop - first)
+        n = max(sizes[first], 1) if len(sizes) else w.shape[1]
+        lines = as_grid(memory, row_length(n))
+        d, e, ranks, own = (
+            as_real(lines[0]),
+            as_real(lines[1]),
+            as_real(lines[2]),
+            as_real(lines[3]),
+        )
+        log, c = as_real(rows_from(lines, 7)), rows_from(lines, _LINES)
+        z, basis = rows_from(c, n), rows_from(c, 2 * n)
+        for lane in range(width):  # a short group repeats its last matrix
+            members[lane] = min(first + lane, stop - 1)
+        own[0], smallest = n, n
+        if len(sizes):
+            smallest = sizes[first + count - 1]
+            for lane in range(width):
+                set_lane(own, 0, lane, sizes[members[lane]])
+                members[lane] = schedule[members[lane]]
+
+        load(c, a, members, starts, n, n)
+        clear_padding(c, n, smallest, own[0], 0.0)
+        size, asymmetric = symmetrize(c, n, noise)
+        unsolved = ~(size >= 0.0)
+        if metric is not None:
+            load(basis, metric, members, starts, n, n)
+            clear_padding(basis, n, smallest, own[0], 1.0)
+            if kind == MATRIX:
+                size, b_asymmetric = symmetrize(basis, n, noise)
+                asymmetric |= b_asymmetric
+                unsolved |= ~(invert_cholesky(adjoint(basis), n, d) + size * 0.0 < singular_limit)
+            shape = FULL if kind == FULL_BASIS else UPPER
+            multiply(z, c, basis, n, shape, np.int64(FULL))
+            multiply(c, adjoint(z), basis, n, shape, np.int64(LOWER))
+            size = largest_entry(c, n)
+            unsolved |= ~(size >= 0.0)
+
+        unit = normalize(c, n, size)
+        negligible = epsilon(c) * epsilon(c) * _WORKING_SIZE * (size / unit)
+        was_flushing = flush_subnormals(c, True)
+        tridiagonalize(c, n, negligible, d, e, lines[4], lines[5], lines[6])
+        if vectors:
+            accumulate_reflectors(c, lines[4], n, z)
+        unsolved |= diagonalize(d, e, n, negligible, z, vectors, log, spans)
+        flush_subnormals(c, was_flushing)
+
+        for i in range(n):
+            d[i] = (d[i] * (1 / _WORKING_SIZE)) * unit
+            unsolved |= ~(d[i] * 0.0 == 0.0)
+        if vectors:
+            if metric is not None:
+                shape = FULL if kind == FULL_BASIS else LOWER
+                multiply(c, z, transpose(basis), n, shape, np.int64(FULL))
+                z = c
+            for i in range(n):
+                unsolved |= fix_phase(z[i], n)
+        rank_values(d, n, own[0], ranks)
+        store_pairs(d, z, ranks, n, members, starts, w, v)
+        if bits_of(asymmetric | unsolved):
+            e[0] = where(unsolved, UNSOLVED, where(asymmetric, ASYMMETRIC, 0))
+            for lane in range(count):
+                flags[members[lane]] = get_lane(e, 0, lane)

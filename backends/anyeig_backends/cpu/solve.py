@@ -1,0 +1,160 @@
+"""The dense solve on the CPU: each matrix goes to the kernel or to LAPACK, without its padding."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from anyeig import _errors as errors
+from anyeig import _solve as portable
+from anyeig._backend import Array
+from anyeig._checks import clean, rounding_noise
+from anyeig_backends.cpu import routes, threads
+from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
+
+_NONE = np.empty(0, np.int64)
+
+
+def solve(
+    host: Host, a: Array, b: Array, basis: Array, mask: Array, **options: Any
+) -> tuple[Array, Array | None, Array]:
+    """Do what `anyeig._solve.solve` does. `a` has the whole batch shape."""
+    if mask is None and routes.route(a.shape)[0] == "lapack":
+        return portable.solve(host, a, b, basis, None, **options)
+    batch, n = tuple(a.shape[:-2]), a.shape[-1]
+    a, b, basis, mask = (
+        None if x is None else flatten(host.to_numpy(x), batch) for x in (a, b, basis, mask)
+    )
+    if mask is None:
+        job = _Job(host, a, b, basis, options, padded=False)
+        job.on_kernel(_NONE, _NONE)
+        v = job.rows
+    else:
+        job, v = _solve_padded(host, a, b, basis, np.broadcast_to(mask, a.shape[:-1]), options)
+    return (
+        host.from_numpy(job.w.reshape(*batch, n)),
+        host.from_numpy(v.reshape(*batch, n, n).swapaxes(-1, -2)) if options["vectors"] else None,
+        host.from_numpy(job.status.reshape(batch)),
+    )
+
+
+def _solve_padded(
+    host: Host, a: NDArray, b: Any, basis: Any, mask: NDArray, options: dict[str, Any]
+) -> tuple["_Job", NDArray]:
+    order = None
+    if (mask[:, 1:] > mask[:, :-1]).any():  # move the padding to the end
+        order = np.argsort(~mask, axis=-1, kind="stable")
+        a, b, basis = (None if x is None else _permute(x, order) for x in (a, b, basis))
+    job = _Job(host, a, b, basis, options, padded=True)
+    sizes = np.count_nonzero(mask, axis=-1).astype(np.int64)
+    schedule = np.argsort(-sizes, kind="stable").astype(np.int64)
+    sizes = sizes[schedule]
+    cut = _count_for_lapack(sizes)
+    job.on_lapack(schedule[:cut], sizes[:cut])
+    if cut < len(sizes):
+        job.on_kernel(schedule[cut:], sizes[cut:])
+    job.blank_failures()
+    if order is None or not options["vectors"]:
+        return job, job.rows
+    return job, np.take_along_axis(job.rows, np.argsort(order, axis=-1)[:, None, :], axis=-1)
+
+
+def _permute(x: NDArray, order: NDArray) -> NDArray:
+    which = np.arange(len(x))[:, None, None]
+    return x[which, order[:, :, None], order[:, None, :]]
+
+
+def _count_for_lapack(sizes: NDArray) -> int:
+    """Count the leading matrices, of descending size, that the kernel would not speed up."""
+    cut = int(np.count_nonzero(sizes > routes.LARGEST_ORDER))
+    while cut < len(sizes):
+        n, group = int(sizes[cut]), sizes[cut : cut + 16]
+        if routes.route((len(sizes) - cut, n, n))[0] == "lapack":
+            break
+        # A group costs the same however small its other members are.
+        if 16 * routes.kernel_seconds(n) < sum(map(routes.lapack_seconds, group)):
+            return cut
+        cut += 1
+    return len(sizes)
+
+
+class _Job:
+    """Flat stacks with trailing padding, and their results. The vectors are `rows`."""
+
+    def __init__(
+        self, host: Host, a: NDArray, b: Any, basis: Any, options: dict[str, Any], padded: bool
+    ) -> None:
+        self.host, self.a, self.b, self.basis, self.options = host, a, b, basis, options
+        allocate = np.zeros if padded else np.empty
+        self.w = allocate(a.shape[:-1], a.real.dtype)
+        self.rows = allocate(a.shape if options["vectors"] else (0, 0, 0), a.dtype)
+        self.status = np.zeros(len(a), np.int8)
+
+    def on_kernel(self, schedule: NDArray, sizes: NDArray) -> None:
+        from anyeig_backends.cpu.kernels import groups
+        from anyeig_backends.cpu.kernels import solve as lanes
+
+        a, flags = as_input(self.a), np.zeros(len(self.a), np.int8)
+        n, eps = int(sizes[0]) if len(sizes) else a.shape[-1], float(np.finfo(a.dtype).eps)
+        if self.basis is None:
+            metric, kind = None if self.b is None else as_input(self.b), lanes.MATRIX
+        else:
+            metric = as_input(self.basis)
+            kind = lanes.TRIANGULAR_BASIS if self.options.get("triangular") else lanes.FULL_BASIS
+        limits = rounding_noise(eps), portable.singular_limit(eps, n)
+        arguments = a, metric, kind, schedule, sizes, *limits, self.w, self.rows, flags
+
+        def work(pieces: Iterator[tuple[int, int]]) -> None:
+            memory = lanes.workspace(a.dtype, n, metric is not None)
+            for piece in pieces:
+                lanes.solve_groups(*piece, *memory, *arguments)
+
+        count = len(sizes) or len(a)
+        seconds = count * routes.kernel_seconds(n)
+        threads.share(work, count, groups.lanes_for(a.dtype), seconds, self.host.thread_count())
+        if flags.any():
+            if not len(sizes):
+                schedule, sizes = np.arange(count), np.full(count, n)
+            flags = flags[schedule]
+            self.on_lapack(schedule[flags == lanes.UNSOLVED], sizes[flags == lanes.UNSOLVED])
+            self._check(schedule[flags == lanes.ASYMMETRIC], sizes[flags == lanes.ASYMMETRIC])
+            self.blank_failures()
+
+    def on_lapack(self, members: NDArray, sizes: NDArray) -> None:
+        host, ghosts = self.host, np.arange(self.a.shape[-1])
+        for chosen, n, operands in self._by_size(members, sizes):
+            if self.options["vectors"]:
+                self.rows[chosen[:, None], ghosts[n:], ghosts[n:]] = 1
+            if n:
+                w, v, status = portable.solve(host, *operands, None, **self.options)
+                self.w[chosen, :n], self.status[chosen] = host.to_numpy(w), host.to_numpy(status)
+                if v is not None:
+                    self.rows[chosen, :n, :n] = host.to_numpy(v).swapaxes(-1, -2)
+
+    def _check(self, members: NDArray, sizes: NDArray) -> None:
+        """Judge asymmetry that is more than rounding noise."""
+        host, tolerance = self.host, self.options["tolerance"]
+        if tolerance is None:
+            return
+        for chosen, _, (a, b, _) in self._by_size(members, sizes):
+            for name, x in (("b", b), ("a", a)):
+                if x is not None:
+                    status = host.to_numpy(clean(host, x, None, tolerance, name)[1])
+                    self.status[chosen] = np.maximum(self.status[chosen], status)
+
+    def _by_size(self, members: NDArray, sizes: NDArray) -> Iterator[tuple[NDArray, int, Any]]:
+        for n in np.unique(sizes):
+            chosen = members[sizes == n]
+            operands = [
+                None
+                if x is None
+                else self.host.from_numpy(x[chosen if len(x) > 1 else [0], :n, :n])
+                for x in (self.a, self.b, self.basis)
+            ]
+            yield chosen, int(n), operands
+
+    def blank_failures(self) -> None:
+        failed = self.status != errors.OK
+        self.w[failed] = np.nan
+        if self.options["vectors"]:
+            self.rows[failed] = np.nan

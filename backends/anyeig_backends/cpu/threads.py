@@ -1,0 +1,51 @@
+"""Spread a range of work over threads."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+
+# A piece of work takes about this long, in seconds. The lower bound pays for taking the GIL
+# between pieces; the upper one lets Ctrl-C in and keeps the threads level.
+_SHORTEST_PIECE, _LONGEST_PIECE = 1e-4, 2e-2
+_PIECES_PER_THREAD = 8
+
+
+def default_thread_count() -> int:
+    """Return OMP_NUM_THREADS, or else the number of cores that this process may use."""
+    setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if setting.isdigit() and int(setting) > 0:
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Keep a pool for each process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="anyeig")
+
+
+def share(
+    work: Callable[[Iterator[tuple[int, int]]], None],
+    count: int,
+    grain: int,
+    seconds: float,
+    threads: int,
+) -> None:
+    """Call `work(pieces)` on several threads, which draw (start, stop) from one iterator.
+
+    The pieces cover range(count) in multiples of `grain`. `seconds` estimates the whole job.
+    """
+    piece = min(max(seconds / (threads * _PIECES_PER_THREAD), _SHORTEST_PIECE), _LONGEST_PIECE)
+    length = grain * max(1, round(count * piece / (seconds * grain)))
+    spans = [(start, min(start + length, count)) for start in range(0, count, length)]
+    pieces = iter(spans)
+    helpers = [_pool(os.getpid()).submit(work, pieces) for _ in range(min(threads, len(spans)) - 1)]
+    try:
+        work(pieces)
+    finally:
+        spans.clear()  # after an interrupt, the helpers stop with their current piece
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
