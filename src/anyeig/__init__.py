@@ -5,23 +5,47 @@ from anyeig._dense import EighResult, Route, eigh, eigvalsh, explain
 from anyeig._eighb import eighb
 from anyeig._errors import LinAlgError
 from anyeig._explicit import eigh_jvp, eigh_vjp
+from anyeig._functions.density import DensityResult, density_matrix, projector
+from anyeig._functions.matrix_function import (
+    expm,
+    invsqrtm,
+    logm,
+    matrix_function,
+    matrix_function_jvp,
+    matrix_function_vjp,
+    nearest_psd,
+    powm,
+    sqrtm,
+)
 from anyeig._metric import Metric, factorize
 from anyeig._padding import pack
 from anyeig._tie_warning import TiedEigenvaluesWarning
 
 __all__ = [
     "Backend",
+    "DensityResult",
     "EighResult",
     "LinAlgError",
     "Metric",
     "Route",
     "TiedEigenvaluesWarning",
+    "density_matrix",
     "eigh",
     "eigh_jvp",
     "eigh_vjp",
     "eighb",
     "eigvalsh",
     "explain",
+    "expm",
     "factorize",
+    "invsqrtm",
+    "logm",
+    "matrix_function",
+    "matrix_function_jvp",
+    "matrix_function_vjp",
+    "nearest_psd",
     "pack",
+    "powm",
+    "projector",
+    "sqrtm",
 ]

@@ -81,6 +81,11 @@ class Backend(Protocol):
         """Tell whether a derivative may be asked of anything computed from these arrays."""
 
 
+def device(x: Array) -> Any:
+    """Return the device of an array; None for a tracer, or in a library that names none."""
+    return getattr(x, "device", None)
+
+
 # These use import statements because torch.compile can trace those, and not importlib.
 def _numpy() -> Backend:
     from anyeig_backends.numpy import BACKEND

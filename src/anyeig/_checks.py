@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from array_api_compat import device
-
 from anyeig import _errors as errors
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Backend, device
 from anyeig._matrix import adjoint, epsilon, largest_entry, may_hold, pairs, select
 from anyeig._padding import zero_padding
 

@@ -10,9 +10,7 @@ normalisation inside a tied group, where F is zero.
 import math
 from typing import NamedTuple
 
-from array_api_compat import device
-
-from anyeig._backend import Array, Arrays, Backend
+from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._broadening import error_scale, inverse_gaps, split_ties
 from anyeig._inputs import batch_shape
 from anyeig._matrix import (
@@ -26,6 +24,7 @@ from anyeig._matrix import (
     to_basis,
     total,
 )
+from anyeig._matrix import real as real_part
 from anyeig._padding import real_pairs, zero_ghosts, zero_padding
 from anyeig._phase import pull_phase, push_phase
 from anyeig._solve import SCHEMES, solve
@@ -56,7 +55,7 @@ class EighRule(NamedTuple):
             factor=() if factor is None else factor.shape,
         )
         if n == 0 or 0 in batch:
-            w = xp.zeros((*batch, n), dtype=diagonal(xp, a).dtype, device=device(a))
+            w = xp.zeros((*batch, n), dtype=real_part(xp, a).dtype, device=device(a))
             v = xp.zeros((*batch, n, n), dtype=a.dtype, device=device(a))
             return w, v, xp.zeros(batch, dtype=xp.int8, device=device(a))
         if a.shape[:-2] != batch:

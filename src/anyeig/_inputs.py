@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from array_api_compat import device
-
-from anyeig._backend import Array, Backend, backend_of, default_backend
+from anyeig._backend import Array, Backend, backend_of, default_backend, device
 
 
 class Operands(NamedTuple):
@@ -23,7 +21,9 @@ def as_operands(**named: Any) -> Operands:
     """
     backend, like = _common_backend(named)
     xp = backend.xp
-    arrays = [None if x is None else to_array(backend, name, x, like) for name, x in named.items()]
+    arrays: list[Array] = [
+        None if x is None else to_array(backend, name, x, like) for name, x in named.items()
+    ]
     is_complex, bits, input_eps = False, 0, 0.0
     for (name, given), x in zip(named.items(), arrays, strict=True):
         if x is None or xp.isdtype(x.dtype, ("bool", "integral")):
@@ -64,7 +64,7 @@ def to_array(backend: Backend, name: str, x: Any, like: Array, dtype: Any = None
     if owner.name != backend.name:
         raise TypeError(f"{name} is a {owner.name} array, among arrays of {backend.name}")
     x = backend.asarray(x)
-    if x is not like and device(x) != device(like):
+    if device(x) != device(like) and device(x) is not None and device(like) is not None:
         raise TypeError(f"{name} is on device {device(x)}, among arrays on {device(like)}")
     return x
 
@@ -132,6 +132,16 @@ def as_direction(backend: Backend, name: str, x: Any, like: Array) -> Array | No
     if x.ndim > like.ndim or any(size not in (1, full) for size, full in sizes):
         raise ValueError(f"{name} must have shape {tuple(like.shape)}; got {tuple(x.shape)}")
     return xp.broadcast_to(xp.astype(x, like.dtype, copy=False), like.shape)
+
+
+def as_parameter(backend: Backend, name: str, x: Any, like: Array) -> Array:
+    """Check a real parameter, and give it the precision of the real array `like`."""
+    xp = backend.xp
+    if backend_of(x) is default_backend() and x.ndim == 0:
+        x = x.item()  # NumPy's scalars serve with any library
+    if not xp.isdtype(to_array(backend, name, x, like).dtype, ("integral", "real floating")):
+        raise TypeError(f"{name} must be real; got {x!r}")
+    return xp.astype(to_array(backend, name, x, like, like.dtype), like.dtype, copy=False)
 
 
 def sum_to_batch(xp: Any, x: Array | None, batch: tuple[int, ...]) -> Array | None:

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from array_api_compat import device
-
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Backend, device
 
 
 def is_complex(xp: Any, x: Array) -> bool:
@@ -25,8 +23,7 @@ def real(xp: Any, x: Array) -> Array:
 
 
 def adjoint(xp: Any, x: Array) -> Array:
-    # Rules must use only views that every library can vectorise, as permutes and slices are.
-    return conj(xp, xp.permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)))
+    return conj(xp, xp.matrix_transpose(x))
 
 
 def hermitian_part(xp: Any, x: Array) -> Array:

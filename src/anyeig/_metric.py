@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from array_api_compat import device
-
 from anyeig import _errors as errors
-from anyeig._backend import Array, Arrays, Backend
+from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._checks import asymmetry_tolerance, clean
 from anyeig._eigh_rule import EighRule
 from anyeig._inputs import as_mask, as_operands, batch_shape, check_square, with_rank
@@ -58,7 +56,8 @@ class _FactorRule(NamedTuple):
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
         return None, None
 
-    vjp = jvp
+    def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        return None, None
 
 
 def factorize(

@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from array_api_compat import device
-
-from anyeig._backend import Array
+from anyeig._backend import Array, device
 from anyeig._inputs import as_operands, check_square
 from anyeig._matrix import identity, indices, pairs, select
 

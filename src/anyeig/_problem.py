@@ -1,6 +1,6 @@
 """A checked dense problem: the common way in for every function that decomposes a matrix."""
 
-import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anyeig import _errors as errors
@@ -8,8 +8,8 @@ from anyeig._backend import Array, Arrays, Backend
 from anyeig._broadening import BROADENINGS
 from anyeig._checks import asymmetry_tolerance, clean
 from anyeig._eigh_rule import EighRule
-from anyeig._inputs import as_mask, as_operands, batch_shape, check_square, to_array, with_rank
-from anyeig._matrix import diagonal, epsilon, to_basis
+from anyeig._inputs import as_mask, as_operands, as_parameter, batch_shape, check_square, with_rank
+from anyeig._matrix import epsilon, may_hold, real, to_basis
 from anyeig._metric import Metric, factorize
 from anyeig._padding import zero_padding
 from anyeig._solve import SCHEMES
@@ -40,14 +40,12 @@ class Problem(NamedTuple):
         """Return the inputs of the rule, with the broadening factor checked."""
         if factor is not None:
             backend, xp = self.backend, self.backend.xp
-            if isinstance(factor, numbers.Real):
-                factor = float(factor)  # NumPy's scalars serve with any library
-            given, dtype = factor, diagonal(xp, self.a).dtype
-            factor = backend.detach(to_array(backend, "factor", factor, self.a, dtype))
-            is_known = isinstance(given, float) or backend.is_on_host(factor)
+            given = factor
+            factor = backend.detach(as_parameter(backend, "factor", given, real(xp, self.a)))
+            is_known = isinstance(given, (int, float)) or backend.is_on_host(factor)
             if factor.ndim != 0 or (is_known and not 0 <= given < float("inf")):
                 raise ValueError(f"factor must be one finite number, 0 or more; got {given!r}")
-            factor = with_rank(xp, xp.astype(factor, dtype), self.a.ndim - 2)
+            factor = with_rank(xp, factor, self.a.ndim - 2)
         return self.a, self.b, self.basis, self.mask, factor
 
     def solve(self, rule: EighRule, inputs: Arrays) -> tuple[Array, Array]:
@@ -58,6 +56,20 @@ class Problem(NamedTuple):
                 status = self.backend.xp.where(self.status != errors.OK, self.status, status)
             errors.raise_failure(self.backend, status, self.names, self.batches)
         return w, v
+
+    def reject(self, x: Array, failed: Array, cause: str, message: Callable[[Any], str]) -> Array:
+        """Raise for the first matrix that failed, with `message(index)`, or give it NaN in `x`."""
+        if self.on_error == "raise":
+            index = errors.first_failure(self.backend, failed)
+            if index is not None:
+                text = f"{errors.label(self.names[0], index)} {message(index)}"
+                raise errors.LinAlgError(text, index, cause)
+        if not may_hold(self.backend, failed):
+            return x
+        # A product, so that the derivatives are NaN too.
+        xp = self.backend.xp
+        poison = errors.blank(xp, failed, xp.ones_like(failed, dtype=x.dtype))
+        return x * xp.reshape(poison, (*failed.shape, *[1] * (x.ndim - failed.ndim)))
 
 
 def pose(

@@ -40,6 +40,6 @@ def flatten(x: NDArray, batch: tuple[int, ...]) -> NDArray:
 
 def as_input(x: NDArray) -> NDArray:
     """Give an array the one layout that kernels are compiled for, copying only if it must."""
-    x = np.require(x, requirements="CA").view()
+    x = np.require(x, requirements=("C", "A")).view()
     x.flags.writeable = False
     return x

@@ -28,7 +28,7 @@ def solve(
     if mask is None:
         job = _Job(host, a, b, basis, options, padded=False)
         job.on_kernel(_NONE, _NONE)
-        v = job.rows
+        v: NDArray = job.rows
     else:
         job, v = _solve_padded(host, a, b, basis, np.broadcast_to(mask, a.shape[:-1]), options)
     return (
@@ -122,11 +122,11 @@ class _Job:
 
     def on_lapack(self, members: NDArray, sizes: NDArray) -> None:
         host, ghosts = self.host, np.arange(self.a.shape[-1])
-        for chosen, n, operands in self._by_size(members, sizes):
+        for chosen, n, (a, b, basis) in self._by_size(members, sizes):
             if self.options["vectors"]:
                 self.rows[chosen[:, None], ghosts[n:], ghosts[n:]] = 1
             if n:
-                w, v, status = portable.solve(host, *operands, None, **self.options)
+                w, v, status = portable.solve(host, a, b, basis, None, **self.options)
                 self.w[chosen, :n], self.status[chosen] = host.to_numpy(w), host.to_numpy(status)
                 if v is not None:
                     self.rows[chosen, :n, :n] = host.to_numpy(v).swapaxes(-1, -2)

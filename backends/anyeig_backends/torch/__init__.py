@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import array_api_compat.torch as xp
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
@@ -14,6 +13,7 @@ from anyeig._matrix import select
 from anyeig_backends import cpu
 from anyeig_backends.generic import GenericBackend
 from anyeig_backends.torch import autograd, facts
+from anyeig_backends.torch import namespace as xp
 
 
 class TorchBackend(GenericBackend):
@@ -24,7 +24,7 @@ class TorchBackend(GenericBackend):
 
             return compiled.apply(rule, inputs)
         if self.is_tracked(*inputs) or not all(map(facts.holds_data, inputs)):
-            return autograd.RuleFunction.apply(autograd.Bound(self, rule), *inputs)
+            return autograd.apply(autograd.Bound(self, rule), inputs)
         with self.exact_arithmetic():
             return rule.forward(self, *inputs)
 

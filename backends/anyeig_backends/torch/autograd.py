@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from anyeig._backend import Array, Arrays, Backend, Rule
@@ -69,6 +70,26 @@ class RuleFunction(torch.autograd.Function):
         return tuple(outputs), tuple(None if x is None else 0 for x in outputs)
 
 
+def apply(bound: Bound, inputs: Arrays) -> Arrays:
+    """Apply a rule, also inside the older vmap of `jacobian(vectorize=True)`.
+
+    That vmap ignores `RuleFunction.vmap`, and would drop the graph of a custom function.
+    """
+    if not any(x is not None and is_legacy_batchedtensor(x) for x in inputs):
+        return RuleFunction.apply(bound, *inputs)
+    levels = range(1, torch._C._vmapmode_increment_nesting())
+    torch._C._vmapmode_decrement_nesting()
+    for level in reversed(levels):
+        inputs = tuple(x if x is None else torch._remove_batch_dim(x, level, 1, 0) for x in inputs)
+    present = (x.shape[: len(levels)] for x in inputs if x is not None)
+    sizes = [max(axis) for axis in zip(*present, strict=True)]
+    outputs = RuleFunction.apply(bound, *inputs)
+    outputs = [x if x is None else x.expand(*sizes, *x.shape[len(sizes) :]) for x in outputs]
+    for level in levels:
+        outputs = [x if x is None else torch._add_batch_dim(x, 0, level) for x in outputs]
+    return tuple(outputs)
+
+
 def _is_inexact(x: Array) -> bool:
     return x is not None and (x.is_floating_point() or x.is_complex())
 
@@ -79,4 +100,12 @@ def _primal(x: Array) -> Array:
 
 def slope(f: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """Differentiate an elementwise function, keeping its own parameters differentiable."""
-    return torch.func.grad(lambda x: f(x).sum())
+
+    def derivative(x: Array) -> Array:
+        value, pullback = torch.func.vjp(f, x)
+        (real,) = pullback(torch.ones_like(value))
+        if not value.is_complex():
+            return real
+        return torch.complex(real, pullback(torch.full_like(value, 1j))[0])
+
+    return derivative

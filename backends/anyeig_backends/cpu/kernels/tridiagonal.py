@@ -182,7 +182,7 @@ def diagonalize(
         if vectors and (lo >= hi or logged == LOGGED_SWEEPS):
             rotate_vectors(z, n, log, spans, logged)
         if lo >= hi:
-            return shift < shift
+            return negligible < 0.0
         logged %= LOGGED_SWEEPS
         ql_sweep(d, e, lo, hi, shift, log[2 * logged], log[2 * logged + 1])
         spans[2 * logged], spans[2 * logged + 1] = lo, hi

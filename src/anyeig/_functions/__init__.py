@@ -1,0 +1,1 @@
+"""Functions of a matrix, V f(w) Vᴴ, whose derivatives are exact at repeated eigenvalues."""

@@ -1,0 +1,278 @@
+"""Spectral projectors and density matrices."""
+
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array
+from anyeig._errors import check_choice
+from anyeig._functions import fermi
+from anyeig._functions.divided import make_jet, rows_of, times_w
+from anyeig._functions.spectrum import Spectrum, solve_spectrum
+from anyeig._matrix import may_hold, select
+from anyeig._metric import Metric
+from anyeig._padding import zero_ghosts
+from anyeig._problem import pose
+
+
+class DensityResult(NamedTuple):
+    """The outputs of `density_matrix`, where f are the occupations and m their maximum."""
+
+    density: Array  # V diag(f) Vᴴ
+    energy_weighted_density: Array  # V diag(f w) Vᴴ
+    band_energy: Array  # Σ f w
+    entropy: Array  # −m Σ (p ln p + (1 − p) ln(1 − p)), with p = f/m
+    fermi_level: Array
+    occupations: Array
+
+
+class _Filling(NamedTuple):
+    """How the levels are filled, each up to 1."""
+
+    occupation: Array  # a jet
+    entropy: Array  # a jet
+    fermi_level: Array
+
+
+def projector(
+    a: Array,
+    k: Array | int,
+    *,
+    b: Array | Metric | None = None,
+    which: str = "smallest",
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> Array:
+    """Return Vₖ Vₖᴴ for k eigenvectors, with derivatives that are exact at ties on either side.
+
+    Parameters
+    ----------
+    a, b, mask, on_error, symmetrize
+        As in `eigh`. With `b`, the result P satisfies P B P = P.
+    k : int, or an array with one for each matrix
+    which : {"smallest", "largest"}
+
+    Raises
+    ------
+    LinAlgError
+        As `eigh` does, or if k is out of range, or cuts a group of tied eigenvalues.
+    """
+    check_choice("which", which, ("smallest", "largest"))
+    problem = pose(a, b, mask=mask, on_error=on_error, symmetrize=symmetrize)
+    spectrum, (k,) = solve_spectrum(problem, k=k)
+    xp, w = problem.backend.xp, spectrum.w
+    if 0 in w.shape:
+        return spectrum.function(make_jet(xp, w))
+    with problem.backend.exact_arithmetic():
+        k, count = xp.broadcast_arrays(k, spectrum.count(), w[..., :1])[:2]
+        cut = problem.reject(
+            k if which == "smallest" else count - k,
+            ~((k >= 0) & (k <= count) & (k % 1 == 0))[..., 0],
+            "impossible count",
+            lambda i: (
+                f"has {int(count[(*i, 0)])} eigenvalues, so k must be a whole number from 0 to "
+                f"that; got {float(k[(*i, 0)]):g}."
+            ),
+        )
+        below, above = spectrum.level(cut - 1), spectrum.level(cut)
+        gap = select(xp, (cut > 0) & (cut < count), above - below, xp.inf)
+        is_below = (w <= below) & (cut > 0)
+        chosen = problem.reject(
+            xp.astype(is_below if which == "smallest" else ~is_below, w.dtype) + 0 * cut,
+            (gap <= spectrum.level_width(cut, gap))[..., 0],
+            "tied eigenvalues",
+            lambda i: (
+                f"has tied eigenvalues at {float(above[(*i, 0)]):.6g}, and k = {int(k[(*i, 0)])} "
+                "cuts that degenerate group. Choose a k at a gap, or use density_matrix, which "
+                "shares a level equally."
+            ),
+        )
+    return spectrum.function(make_jet(xp, chosen))
+
+
+def density_matrix(
+    h: Array,
+    s: Array | Metric | None = None,
+    *,
+    n_electrons: Array | float | None = None,
+    fermi_level: Array | float | None = None,
+    kt: Array | float = 0.0,
+    max_occupation: float = 2,
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> DensityResult:
+    """Fill the levels of H c = w S c. First and second derivatives are exact at ties.
+
+    Parameters
+    ----------
+    h, s, mask, on_error, symmetrize
+        As `a`, `b` and the rest in `eigh`.
+    n_electrons, fermi_level : number, or an array with one for each matrix
+        Give one of them. The count need not be whole.
+    kt : number, or an array with one for each matrix
+        The width of Fermi smearing, in the units of `h`. At 0, a partly filled degenerate level
+        is shared equally, and a Fermi level in a gap is its middle.
+    max_occupation : number
+        Electrons in a full level: 2 without spin, 1 with.
+
+    Returns
+    -------
+    DensityResult
+        `density`, `energy_weighted_density`, `band_energy`, `entropy`, `fermi_level` and
+        `occupations`. The free energy is `band_energy - kt * entropy`. Derivatives reach `h`,
+        `s`, `kt`, and `n_electrons` or `fermi_level`.
+
+    Raises
+    ------
+    LinAlgError
+        As `eigh` does, or if the electrons do not fit, or `kt` is negative.
+    """
+    if (n_electrons is None) == (fermi_level is None):
+        raise ValueError("pass exactly one of n_electrons and fermi_level")
+    if not 0 < max_occupation < float("inf"):
+        raise ValueError(f"max_occupation must be a positive number; got {max_occupation!r}")
+    problem = pose(h, s, mask=mask, on_error=on_error, symmetrize=symmetrize, names=("h", "s"))
+    if problem.a.shape[-1] == 0:
+        raise ValueError("h has no levels to fill")
+    spectrum, (electrons, level, kt) = solve_spectrum(
+        problem, n_electrons=n_electrons, fermi_level=fermi_level, kt=kt
+    )
+    xp, w, full = problem.backend.xp, spectrum.w, float(max_occupation)
+    with problem.backend.exact_arithmetic():
+        kt = _checked(spectrum, "kt", kt, 0.0, xp.inf)
+        if electrons is None:
+            filling = _fill_to_level(spectrum, _checked(spectrum, "fermi_level", level), kt)
+        else:
+            electrons = _checked(spectrum, "n_electrons", electrons, 0.0, spectrum.count() * full)
+            filling = _fill_to_count(spectrum, electrons / full, kt)
+        poison = 0 * problem.backend.detach(kt + (level if electrons is None else electrons))
+        poison = poison + 0 * w[..., :1]
+        scale = (full + poison)[..., None]
+        occupation = filling.occupation * scale
+        energy = times_w(xp, w, occupation)
+        value, slope, curvature = rows_of(occupation)
+        drift = spectrum.drift
+        occupations = value + drift * (slope + drift * curvature / 2)
+        return DensityResult(
+            spectrum.function(occupation),
+            spectrum.function(energy),
+            spectrum.trace(energy),
+            spectrum.trace(filling.entropy * scale),
+            (filling.fermi_level + poison)[..., 0],
+            zero_ghosts(xp, occupations, spectrum.real),
+        )
+
+
+def _checked(
+    spectrum: Spectrum, name: str, x: Array, lowest: float = -float("inf"), highest: Any = None
+) -> Array:
+    xp = spectrum.problem.backend.xp
+    x, _ = xp.broadcast_arrays(x, spectrum.w[..., :1])
+    highest = xp.full_like(x, xp.inf) if isinstance(highest, float | None) else highest + 0 * x
+    return spectrum.problem.reject(
+        x,
+        ~(xp.isfinite(x) & (x >= lowest) & (x <= highest))[..., 0],
+        f"impossible {name}",
+        lambda i: (
+            f"needs a finite {name} from {lowest:g} to {float(highest[(*i, 0)]):g}; "
+            f"got {float(spectrum.problem.backend.detach(x)[(*i, 0)]):g}."
+        ),
+    )
+
+
+def _fill_to_level(spectrum: Spectrum, level: Array, kt: Array) -> _Filling:
+    backend, xp, w = spectrum.problem.backend, spectrum.problem.backend.xp, spectrum.w
+
+    def cold() -> _Filling:
+        distance = backend.detach(level) - w
+        place = xp.sum(xp.astype(distance > 0, w.dtype), axis=-1, keepdims=True)
+        is_at = xp.abs(distance) <= spectrum.level_width(place, xp.abs(distance))
+        occupation = select(xp, ~is_at, xp.astype(distance > 0, w.dtype), 0.5)
+        return _Filling(make_jet(xp, occupation), _mixing_entropy(xp, occupation), level)
+
+    def warm(kt: Array) -> _Filling:
+        smearing = fermi.smear(backend, fermi.reduced(xp, level - w, kt))
+        return _Filling(*fermi.occupation_jets(xp, smearing, kt), level)
+
+    return _by_temperature(
+        spectrum, ~(kt > 0), cold, lambda is_cold: warm(select(xp, ~is_cold, kt, 1.0))
+    )
+
+
+def _fill_to_count(spectrum: Spectrum, filling: Array, kt: Array) -> _Filling:
+    backend, xp, count = spectrum.problem.backend, spectrum.problem.backend.xp, spectrum.count()
+
+    def warm(is_cold: Array) -> _Filling:
+        stand_in = xp.where(is_cold, count / 2, filling)
+        return _smear_count(spectrum, stand_in, select(xp, ~is_cold, kt, 1.0))
+
+    # Empty and full are the same at any temperature, and have no finite Fermi level.
+    is_cold = ~((kt > 0) & (filling > 0) & (filling < count))
+    return _by_temperature(spectrum, is_cold, lambda: _stack_count(spectrum, filling), warm)
+
+
+def _by_temperature(spectrum: Spectrum, is_cold: Array, cold: Any, warm: Any) -> _Filling:
+    backend, xp = spectrum.problem.backend, spectrum.problem.backend.xp
+    if not may_hold(backend, ~is_cold):
+        return cold()
+    if not may_hold(backend, is_cold):
+        return warm(is_cold)
+    conditions = is_cold[..., None], is_cold[..., None], is_cold
+    return _Filling(*map(xp.where, conditions, cold(), warm(is_cold)))
+
+
+def _frontier(spectrum: Spectrum, filling: Array) -> tuple[Array, Array]:
+    """Return the highest level with electrons, and the lowest with room."""
+    xp = spectrum.problem.backend.xp
+    return spectrum.level(xp.ceil(filling) - 1), spectrum.level(xp.floor(filling))
+
+
+def _stack_count(spectrum: Spectrum, filling: Array) -> _Filling:
+    """Fill from the bottom, at zero temperature."""
+    backend, xp, w = spectrum.problem.backend, spectrum.problem.backend.xp, spectrum.w
+    fixed = backend.detach(filling)
+    highest, lowest = _frontier(spectrum, fixed)
+    width = spectrum.level_width(fixed, lowest - highest)
+    is_shared = lowest - highest <= width
+
+    def levels(condition: Array) -> tuple[Array, Array]:
+        members = xp.astype(condition, w.dtype)
+        return members, xp.sum(zero_ghosts(xp, members, spectrum.real), axis=-1, keepdims=True)
+
+    # Added electrons go where they do as kt → 0: half to each side of a gap.
+    top, n_top = levels(
+        (w >= highest - width) & (w <= xp.where(is_shared, lowest + width, highest))
+    )
+    bottom, n_bottom = levels((w >= lowest) & (w <= lowest + width))
+    one = xp.ones_like(n_top)
+    shares = top / xp.maximum(n_top, one)
+    shares = xp.where(is_shared, shares, (shares + bottom / xp.maximum(n_bottom, one)) / 2)
+    full, n_full = levels(xp.where(is_shared, w < highest - width, w <= highest))
+    occupation = full + shares * (filling - n_full)
+    level = spectrum.trace(make_jet(xp, shares * w, shares))[..., None]
+    return _Filling(make_jet(xp, occupation), _mixing_entropy(xp, occupation), level)
+
+
+def _mixing_entropy(xp: Any, occupation: Array) -> Array:
+    is_partial = (occupation > 0) & (occupation < 1)
+    p = select(xp, is_partial, occupation, 0.5)
+    return make_jet(xp, select(xp, is_partial, -p * xp.log(p) - (1 - p) * xp.log1p(-p)))
+
+
+def _smear_count(spectrum: Spectrum, filling: Array, kt: Array) -> _Filling:
+    backend, xp, w = spectrum.problem.backend, spectrum.problem.backend.xp, spectrum.w
+    fixed = backend.detach(filling)
+    highest, lowest = _frontier(spectrum, fixed)
+    origin = highest + (lowest - highest) / 2
+    inputs = *spectrum.inputs, spectrum.drift, spectrum.real, origin, kt, filling
+    (shift,) = backend.apply(fermi.FermiLevelRule(spectrum.b_varies), *inputs)
+    x = fermi.reduced(xp, origin - w + shift, kt)
+    occupation, entropy = fermi.occupation_jets(xp, fermi.smear(backend, x), kt)
+    if backend.is_tracked(filling):
+        # Where dμ/dN is capped, the electrons that it fails to place are added directly.
+        x = backend.detach(x)
+        _, weights, nearest = fermi.response(backend, x, spectrum.real)
+        missed = -xp.expm1(fermi.capped(xp, nearest) - nearest) * (filling - fixed)
+        added = missed * weights / xp.sum(weights, axis=-1, keepdims=True)
+        occupation, entropy = occupation + make_jet(xp, added), entropy + make_jet(xp, -x * added)
+    return _Filling(occupation, entropy, origin + shift)

@@ -1,0 +1,85 @@
+"""The jets of powers, the logarithm and their like, each with the check of its domain."""
+
+from typing import Any
+
+from anyeig._backend import Array
+from anyeig._broadening import tie_fraction
+from anyeig._functions.spectrum import Spectrum
+from anyeig._matrix import adjoint, diagonal, epsilon, may_hold, select, to_basis
+from anyeig._padding import zero_padding
+
+Rows = tuple[Array, Array, Array]  # f, f′ and f″ at the eigenvalues
+
+
+def exponential(spectrum: Spectrum) -> Rows:
+    value = spectrum.problem.backend.xp.exp(spectrum.w)
+    return value, value, value
+
+
+def logarithm(spectrum: Spectrum) -> Rows:
+    w = _nonsingular(spectrum, _nonnegative(spectrum, True), True)
+    slope = 1 / w
+    return spectrum.problem.backend.xp.log(w), slope, -slope * slope
+
+
+def positive_part(spectrum: Spectrum) -> Rows:
+    xp, w = spectrum.problem.backend.xp, spectrum.w
+    return select(xp, ~(w < 0), w), xp.astype(w > 0, w.dtype), None
+
+
+def power(spectrum: Spectrum, p: Array | float) -> Rows:
+    """At w = 0, a derivative that is infinite counts as 0, as in the pseudo-inverse."""
+    xp = spectrum.problem.backend.xp
+    w = _nonsingular(spectrum, _nonnegative(spectrum, p % 1 != 0), p < 0)
+    is_zero = w == 0
+    has_zeros = may_hold(spectrum.problem.backend, is_zero)
+    base = select(xp, ~is_zero, w, 1.0) if has_zeros else w
+    rows = [base**p, p * base ** (p - 1), p * (p - 1) * base ** (p - 2)]
+    if has_zeros:
+        rows = [select(xp, ~is_zero | (p == order), row) for order, row in enumerate(rows)]
+    return rows[0], rows[1], rows[2]
+
+
+def _rounding(xp: Any, w: Array) -> Array:
+    return tie_fraction(epsilon(xp, w), w.shape[-1]) * xp.max(xp.abs(w), axis=-1, keepdims=True)
+
+
+def _nonnegative(spectrum: Spectrum, applies: Array | bool) -> Array:
+    """Return w with what is negative only by rounding set to zero. The rest is an error."""
+    problem, w, xp = spectrum.problem, spectrum.w, spectrum.problem.backend.xp
+    if applies is False or not may_hold(problem.backend, w[..., :1] < 0):
+        return w
+    negative = (w < 0) & applies
+    return problem.reject(
+        select(xp, ~negative, w),
+        xp.any(negative & (w < -_rounding(xp, w)), axis=-1),
+        "not positive semidefinite",
+        lambda index: (
+            f"is not positive semidefinite (it has the negative eigenvalue {float(w[(*index, 0)]):.3g}). "
+            "To drop the negative part, apply nearest_psd first."
+        ),
+    )
+
+
+def _nonsingular(spectrum: Spectrum, w: Array, applies: Array | bool) -> Array:
+    """Return w, unless an eigenvalue is zero or cannot be told from zero."""
+    problem, xp = spectrum.problem, spectrum.problem.backend.xp
+    if applies is False:
+        return w
+    doubtful = (xp.abs(w) <= _rounding(xp, w)) & applies
+    if not may_hold(problem.backend, doubtful):
+        return w
+    # A graded matrix can fix its tiny eigenvalues well. The Rayleigh quotient shows whether it has.
+    v, a = spectrum.v, zero_padding(xp, problem.backend.detach(problem.a), problem.mask)
+    noise = epsilon(xp, w) * diagonal(xp, adjoint(xp, xp.abs(v)) @ xp.abs(a) @ xp.abs(v))
+    error = xp.abs(diagonal(xp, to_basis(xp, v, a)) - w) + noise
+    doubtful = doubtful & (4 * error >= xp.abs(w))
+    return problem.reject(
+        w,
+        xp.any(doubtful if spectrum.real is None else doubtful & spectrum.real, axis=-1),
+        "singular",
+        lambda _: (
+            "is singular to working precision, so it is not positive definite. Add a small multiple "
+            "of the identity, or pass mask if its zero rows are padding."
+        ),
+    )

@@ -1,0 +1,166 @@
+"""Fermi–Dirac occupations, and the Fermi level that gives them a chosen sum.
+
+Energies are measured from an origin near the Fermi level, so that a small kt does not round away.
+With x = (μ − w)/kt, the occupation is σ(x) = 1/(1 + e⁻ˣ).
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array, Arrays, Backend
+from anyeig._functions.divided import make_jet
+from anyeig._functions.rules import push_trace, trace_gradients
+from anyeig._matrix import epsilon, indices, select, total
+from anyeig._padding import zero_ghosts
+
+_FAR = 1e4  # an |x| at which the exponential has long underflowed
+_MAX_STEPS = 60  # of the search; bisection alone would need about this many
+
+
+class Smearing(NamedTuple):
+    """The terms of which everything about σ(x) is made."""
+
+    side: Array  # the sign of x, a constant, so that nothing below has a kink
+    depth: Array  # |x|
+    minority: Array  # σ(−|x|): the electrons above the Fermi level, and the holes below it
+
+    @property
+    def occupation(self) -> Array:
+        return (1 + self.side) / 2 - self.side * self.minority
+
+    @property
+    def tilt(self) -> Array:
+        """σ″/σ′."""
+        return self.side * (2 * self.minority - 1)
+
+
+def smear(backend: Backend, x: Array) -> Smearing:
+    xp = backend.xp
+    side = xp.copysign(xp.ones_like(x), backend.detach(x))
+    depth = side * x
+    tail = xp.exp(-depth)
+    return Smearing(side, depth, tail / (1 + tail))
+
+
+def reduced(xp: Any, distance: Array, kt: Array) -> Array:
+    """Return x = distance/kt, finite however small kt is."""
+    limit = xp.finfo(kt.dtype).max ** 0.25
+    is_far = xp.abs(distance) > limit * kt
+    return xp.where(is_far, xp.sign(distance) * limit, select(xp, ~is_far, distance) / kt)
+
+
+def occupation_jets(xp: Any, smearing: Smearing, kt: Array) -> tuple[Array, Array]:
+    """Return the jets in w of the occupation and of its entropy."""
+    side, depth, minority = smearing
+    x, slope, tilt = side * depth, minority * (1 - minority) / kt, smearing.tilt
+    occupation = make_jet(xp, smearing.occupation, -slope, slope * tilt / kt)
+    entropy = depth * minority - xp.log1p(-minority)
+    return occupation, make_jet(xp, entropy, x * slope, -slope * (1 + x * tilt) / kt)
+
+
+def response(backend: Backend, x: Array, real: Array | None) -> tuple[Smearing, Array, Array]:
+    """Return σ′(x)·eᵐ and m, where the constant m = min |x| keeps the first from underflowing."""
+    xp, smearing = backend.xp, smear(backend, x)
+    nearest = xp.min(backend.detach(smearing.depth), axis=-1, keepdims=True)
+    weights = xp.exp(nearest - smearing.depth) * (1 - smearing.minority) ** 2
+    return smearing, zero_ghosts(xp, weights, real), nearest
+
+
+def capped(xp: Any, nearest: Array) -> Array:
+    """Cap m so that eᵐ is finite with room to spare: in a wide gap dμ/dN exceeds any float."""
+    cap = math.log(xp.finfo(nearest.dtype).max) * 0.75
+    return select(xp, nearest < cap, nearest, cap)
+
+
+class FermiLevelRule(NamedTuple):
+    """(a, b, w, v, drift, real, origin, kt, filling) → (μ − origin,), with Σσ(x) = filling.
+
+    Its derivative is implicit: dμ = Σ p (dw + x dkt) + kt·dN/Σσ′, with p = σ′/Σσ′.
+    """
+
+    b_varies: bool
+
+    def forward(self, backend: Backend, *inputs: Array) -> Arrays:
+        _, _, w, _, _, real, origin, kt, filling = inputs
+        return (kt * _balance(backend, reduced(backend.xp, origin - w, kt), real, filling),)
+
+    def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
+        shares, by_kt, by_filling = _sensitivities(backend, inputs, outputs[0])
+        by_matrices = push_trace(backend, inputs, shares, *tangents[:2])
+        return (
+            total(
+                None if by_matrices is None else by_matrices[..., None],
+                None if tangents[7] is None else by_kt * tangents[7],
+                None if tangents[8] is None else by_filling * tangents[8],
+            ),
+        )
+
+    def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        (weight,) = cotangents
+        if weight is None:
+            return (None,) * 9
+        shares, by_kt, by_filling = _sensitivities(backend, inputs, outputs[0])
+        a_bar, b_bar = trace_gradients(backend, inputs, shares * weight[..., None], self.b_varies)
+        return a_bar, b_bar, *[None] * 5, by_kt * weight, by_filling * weight
+
+
+def _sensitivities(backend: Backend, inputs: Arrays, shift: Array) -> Arrays:
+    """Return the jet of p, and the derivatives of μ with respect to kt and to the filling."""
+    xp = backend.xp
+    _, _, w, _, drift, real, origin, kt, _ = inputs
+    x = reduced(xp, origin - w + shift, kt)
+    smearing, weights, nearest = response(backend, x, real)
+    tilt = smearing.tilt
+    slopes = -weights * tilt / kt
+    moved = weights + slopes * drift  # the sums must feel the matrices too
+    norm = xp.sum(moved, axis=-1, keepdims=True)
+    shares = make_jet(xp, weights, slopes, weights * (3 * tilt * tilt - 1) / 2 / kt / kt)
+    by_kt = xp.sum(moved * (x - drift / kt), axis=-1, keepdims=True) / norm
+    return shares / norm[..., None], by_kt, kt * xp.exp(capped(xp, nearest)) / norm
+
+
+def _balance(backend: Backend, x: Array, real: Array | None, filling: Array) -> Array:
+    """Find t with Σσ(x + t) = filling, which is strictly between 0 and the number of levels.
+
+    With k = floor(filling), the electrons in levels k and up must equal the holes below them plus
+    the fraction of the filling. In a wide gap both underflow, so their logarithms are balanced.
+    x must be zero at level k if there is a fraction, and else midway between k − 1 and k.
+    """
+    xp, n = backend.xp, x.shape[-1]
+    whole = xp.floor(filling)
+    fraction = filling - whole
+    is_below = xp.astype(indices(xp, x), x.dtype) < whole
+    is_above = ~is_below if real is None else ~is_below & real
+    # Each side is scaled by its level nearest to the gap: Σσ(y + d) = eʸ Σ r/(1 + r eʸ), r = eᵈ.
+    sides = xp.stack([select(xp, is_above, x, -xp.inf), select(xp, is_below, -x, -xp.inf)])
+    edges = xp.max(sides, axis=-1, keepdims=True)
+    edges = select(xp, xp.isfinite(edges), edges, -_FAR)
+    ratios = xp.exp(sides - edges)
+
+    is_whole = fraction == 0
+    log_fraction = xp.log(fraction)
+    lo = xp.where(is_whole, edges[1, ...], log_fraction) - math.log(n)
+    hi = -edges[0, ...] - xp.log1p(-fraction) + math.log(n)
+    t = select(xp, ~is_whole, log_fraction - xp.log1p(-fraction))
+    for _ in range(_MAX_STEPS):
+        peaks = xp.exp(edges + xp.stack([t, -t]))
+        terms = ratios / (1 + ratios * peaks)
+        sums = xp.sum(terms, axis=-1, keepdims=True)
+        sums = sums + xp.finfo(x.dtype).smallest_normal
+        rates = 1 - peaks * xp.sum(terms * terms, axis=-1, keepdims=True) / sums
+        logs = xp.log(sums)
+        log_holes = edges[1, ...] - t + logs[1, ...]
+        log_needed = xp.logaddexp(log_holes, log_fraction)
+        excess = xp.where(
+            is_whole,  # the edges cancel first, because they can be huge
+            (edges[0, ...] - edges[1, ...]) + 2 * t + (logs[0, ...] - logs[1, ...]),
+            edges[0, ...] + t + logs[0, ...] - log_needed,
+        )
+        step = excess / (rates[0, ...] + rates[1, ...] * xp.exp(log_holes - log_needed))
+        lo, hi = xp.where(excess < 0, t, lo), xp.where(excess > 0, t, hi)
+        newton = t - step
+        t = xp.where((lo <= newton) & (newton <= hi), newton, (lo + hi) / 2)
+        # Newton's method squares the error, so a step this small leaves rounding alone.
+        if backend.is_readable(step) and not xp.any(xp.abs(step) > epsilon(xp, x) ** 0.5):
+            break
+    return t

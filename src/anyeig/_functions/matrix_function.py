@@ -1,0 +1,223 @@
+"""f(A), for any elementwise f and for the usual ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+from anyeig._backend import Array
+from anyeig._functions import elementary
+from anyeig._functions.divided import make_jet
+from anyeig._functions.elementary import Rows
+from anyeig._functions.rules import FunctionRule
+from anyeig._functions.spectrum import Spectrum, solve_spectrum
+from anyeig._inputs import as_direction, sum_to_batch, to_array
+from anyeig._matrix import is_complex, may_hold, select
+from anyeig._padding import zero_padding
+from anyeig._problem import pose
+
+Elementwise = Callable[[Array], Array]
+
+
+def matrix_function(
+    a: Array,
+    f: Elementwise,
+    *,
+    df: Elementwise | None = None,
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> Array:
+    """Return V f(w) Vᴴ, with first and second derivatives that are exact at repeated eigenvalues.
+
+    Parameters
+    ----------
+    a : array, shape (..., n, n)
+        Real symmetric or complex Hermitian.
+    f : callable
+        Maps the eigenvalues, shape (..., n), elementwise to real or complex numbers. Parameters
+        that it closes over get derivatives too.
+    df : callable, optional
+        Its derivative, in place of autodiff.
+    mask, on_error, symmetrize
+        As in `eigh`. The result is zero on the padding.
+
+    Raises
+    ------
+    LinAlgError
+        As `eigh` does, or if f is not finite at an eigenvalue.
+
+    Examples
+    --------
+    >>> import anyeig
+    >>> anyeig.matrix_function([[4, 0], [0, -9]], abs)
+    array([[4., 0.],
+           [0., 9.]])
+    """
+    return _evaluate(a, lambda s: _rows(s, f, df, False), mask, on_error, symmetrize)
+
+
+def sqrtm(
+    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
+) -> Array:
+    """Return the square root of positive semidefinite matrices. See `matrix_function`.
+
+    Eigenvalues that are negative only by rounding count as zero; others are an error.
+    """
+    return _evaluate(a, _NAMED[sqrtm], mask, on_error, symmetrize)
+
+
+def invsqrtm(
+    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
+) -> Array:
+    """Return the inverse square root of positive definite matrices. See `matrix_function`."""
+    return _evaluate(a, _NAMED[invsqrtm], mask, on_error, symmetrize)
+
+
+def logm(
+    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
+) -> Array:
+    """Return the logarithm of positive definite matrices. See `matrix_function`."""
+    return _evaluate(a, _NAMED[logm], mask, on_error, symmetrize)
+
+
+def expm(
+    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
+) -> Array:
+    """Return the exponential of Hermitian matrices. See `matrix_function`."""
+    return _evaluate(a, _NAMED[expm], mask, on_error, symmetrize)
+
+
+def nearest_psd(
+    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
+) -> Array:
+    """Return the nearest positive semidefinite matrices. See `matrix_function`."""
+    return _evaluate(a, _NAMED[nearest_psd], mask, on_error, symmetrize)
+
+
+def powm(
+    a: Array,
+    p: Array | float,
+    *,
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> Array:
+    """Return a real power of Hermitian matrices. See `matrix_function`.
+
+    `p` is a number, or an array with one for each matrix, which gets derivatives. A fractional
+    power needs a positive semidefinite matrix, and a negative power a nonsingular one.
+    """
+    problem = pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize)
+    spectrum, (exponent,) = solve_spectrum(problem, p=p)
+    exponent = float(p) if isinstance(p, (int, float)) else exponent
+    return _build(spectrum, lambda s: elementary.power(s, exponent))
+
+
+_NAMED: dict[Any, Callable[[Spectrum], Rows]] = {
+    sqrtm: lambda spectrum: elementary.power(spectrum, 0.5),
+    invsqrtm: lambda spectrum: elementary.power(spectrum, -0.5),
+    logm: elementary.logarithm,
+    expm: elementary.exponential,
+    nearest_psd: elementary.positive_part,
+}
+
+
+def matrix_function_vjp(
+    a: Array, f: Elementwise, *, df: Elementwise | None = None, **options: Any
+) -> tuple[Array, Callable[[Array], Array]]:
+    """Return `matrix_function(a, f)` and its pullback, which maps F̄ to Ā, without autodiff.
+
+    `f` is real and comes with `df`, or is one of `sqrtm`, `invsqrtm`, `logm`, `expm` and
+    `nearest_psd`. The options are those of `matrix_function`.
+    """
+    result, derivative, spectrum = _linearize(a, f, df, options)
+    xp, batch = spectrum.problem.backend.xp, spectrum.problem.batches[0]
+    return result, lambda f_bar: sum_to_batch(xp, derivative("f_bar", f_bar), batch)
+
+
+def matrix_function_jvp(
+    a: Array, a_dot: Array, f: Elementwise, *, df: Elementwise | None = None, **options: Any
+) -> tuple[Array, Array]:
+    """Return `matrix_function(a, f)` and its derivative along `a_dot`, as `matrix_function_vjp`."""
+    result, derivative, _ = _linearize(a, f, df, options)
+    return result, derivative("a_dot", a_dot)
+
+
+def _linearize(
+    a: Array, f: Elementwise, df: Elementwise | None, options: dict[str, Any]
+) -> tuple[Array, Callable[[str, Array], Array], Spectrum]:
+    spectrum, _ = solve_spectrum(pose(a, **options))
+    problem, backend = spectrum.problem, spectrum.problem.backend
+    jet = _jet(spectrum, _NAMED.get(f) or (lambda s: _rows(s, f, df, True)))
+    if is_complex(backend.xp, jet):
+        raise TypeError("f must be real here: differentiate its real and imaginary parts apart")
+    result = spectrum.function(jet)
+
+    def derivative(name: str, x: Array) -> Array:
+        x = zero_padding(backend.xp, as_direction(backend, name, x, result), problem.mask)
+        inputs = *spectrum.inputs, jet
+        return FunctionRule(False).jvp(backend, inputs, (), (x, None, None, None, None))[0]
+
+    return result, derivative, spectrum
+
+
+def _evaluate(
+    a: Array, rows: Callable[[Spectrum], Rows], mask: Array, on_error: str, symmetrize: bool
+) -> Array:
+    spectrum, _ = solve_spectrum(pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize))
+    return _build(spectrum, rows)
+
+
+def _build(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:
+    xp, jet = spectrum.problem.backend.xp, _jet(spectrum, rows)
+    if not is_complex(xp, jet):
+        return spectrum.function(jet)
+    parts = (xp.astype(spectrum.function(part(jet)), jet.dtype) for part in (xp.real, xp.imag))
+    return next(parts) + 1j * next(parts)
+
+
+def _jet(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:
+    problem, w, xp = spectrum.problem, spectrum.w, spectrum.problem.backend.xp
+    if 0 in w.shape:
+        return make_jet(xp, w)
+    with problem.backend.exact_arithmetic():
+        value, slope, curvature = rows(spectrum)
+        jet = make_jet(xp, value, slope, curvature)
+        # One cheap sum shows that everything is finite.
+        if not may_hold(problem.backend, ~xp.isfinite(xp.sum(problem.backend.detach(jet)))):
+            return jet
+        if curvature is not None:  # f″ overflows long before f′, which does not need it
+            jet = make_jet(xp, value, slope, select(xp, xp.isfinite(curvature), curvature))
+        undefined = ~xp.isfinite(value) & ~xp.isnan(w)
+        undefined = undefined if spectrum.real is None else undefined & spectrum.real
+        if spectrum.real is not None:
+            jet = select(xp, spectrum.real[..., :1, None], jet)  # nothing but padding
+
+        def message(index: tuple[int, ...]) -> str:
+            at = xp.max(select(xp, undefined, w, -xp.inf)[(*index, ...)])
+            return f"has the eigenvalue {float(at):.3g}, at which the function is not finite."
+
+        return problem.reject(jet, xp.any(undefined, axis=-1), "not finite", message)
+
+
+def _rows(spectrum: Spectrum, f: Elementwise, df: Elementwise | None, needs_slope: bool) -> Rows:
+    """Evaluate a user's function, and its derivatives if they may be needed."""
+    backend, w, xp = spectrum.problem.backend, spectrum.w, spectrum.problem.backend.xp
+
+    def checked(name: str, function: Elementwise) -> Array:
+        x = to_array(backend, f"the result of {name}", function(w), w)
+        if x.shape != w.shape and x.ndim > 0:
+            raise ValueError(
+                f"{name} must act elementwise: it maps shape {tuple(w.shape)} to {tuple(x.shape)}"
+            )
+        if xp.isdtype(x.dtype, "complex floating"):
+            x = xp.astype(x, xp.result_type(w.dtype, xp.complex64))
+        return xp.broadcast_to(x if is_complex(xp, x) else xp.astype(x, w.dtype), w.shape)
+
+    value = checked("f", f)
+    if not needs_slope and not backend.is_tracked(spectrum.problem.a):
+        return value, None, None
+    df = df or backend.slope(f)
+    if df is None:
+        raise ValueError(f"{backend.name} has no autodiff: pass the derivative of f as df")
+    d2f = backend.slope(df)
+    return value, checked("df", df), None if d2f is None else checked("df", d2f)
