@@ -44,7 +44,8 @@ def _solve_padded(
     order = None
     if (mask[:, 1:] > mask[:, :-1]).any():  # move the padding to the end
         order = np.argsort(~mask, axis=-1, kind="stable")
-        a, b, basis = (None if x is None else _permute(x, order) for x in (a, b, basis))
+        a = _permute(a, order)
+        b, basis = (None if x is None else _permute(x, order) for x in (b, basis))
     job = _Job(host, a, b, basis, options, padded=True)
     sizes = np.count_nonzero(mask, axis=-1).astype(np.int64)
     schedule = np.argsort(-sizes, kind="stable").astype(np.int64)

@@ -102,7 +102,7 @@ def slope(f: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """Differentiate an elementwise function, keeping its own parameters differentiable."""
 
     def derivative(x: Array) -> Array:
-        value, pullback = torch.func.vjp(f, x)
+        value, pullback, *_ = torch.func.vjp(f, x)
         (real,) = pullback(torch.ones_like(value))
         if not value.is_complex():
             return real

@@ -63,7 +63,7 @@ def projector(
     if 0 in w.shape:
         return spectrum.function(make_jet(xp, w))
     with problem.backend.exact_arithmetic():
-        k, count = xp.broadcast_arrays(k, spectrum.count(), w[..., :1])[:2]
+        k, count = xp.broadcast_arrays(k, spectrum.real_count(), w[..., :1])[:2]
         cut = problem.reject(
             k if which == "smallest" else count - k,
             ~((k >= 0) & (k <= count) & (k % 1 == 0))[..., 0],
@@ -143,7 +143,9 @@ def density_matrix(
         if electrons is None:
             filling = _fill_to_level(spectrum, _checked(spectrum, "fermi_level", level), kt)
         else:
-            electrons = _checked(spectrum, "n_electrons", electrons, 0.0, spectrum.count() * full)
+            electrons = _checked(
+                spectrum, "n_electrons", electrons, 0.0, spectrum.real_count() * full
+            )
             filling = _fill_to_count(spectrum, electrons / full, kt)
         poison = 0 * problem.backend.detach(kt + (level if electrons is None else electrons))
         poison = poison + 0 * w[..., :1]
@@ -200,7 +202,7 @@ def _fill_to_level(spectrum: Spectrum, level: Array, kt: Array) -> _Filling:
 
 
 def _fill_to_count(spectrum: Spectrum, filling: Array, kt: Array) -> _Filling:
-    backend, xp, count = spectrum.problem.backend, spectrum.problem.backend.xp, spectrum.count()
+    xp, count = spectrum.problem.backend.xp, spectrum.real_count()
 
     def warm(is_cold: Array) -> _Filling:
         stand_in = xp.where(is_cold, count / 2, filling)

@@ -55,8 +55,8 @@ def _nonnegative(spectrum: Spectrum, applies: Array | bool) -> Array:
         xp.any(negative & (w < -_rounding(xp, w)), axis=-1),
         "not positive semidefinite",
         lambda index: (
-            f"is not positive semidefinite (it has the negative eigenvalue {float(w[(*index, 0)]):.3g}). "
-            "To drop the negative part, apply nearest_psd first."
+            "is not positive semidefinite (it has the negative eigenvalue "
+            f"{float(w[(*index, 0)]):.3g}). To drop the negative part, apply nearest_psd first."
         ),
     )
 
@@ -79,7 +79,7 @@ def _nonsingular(spectrum: Spectrum, w: Array, applies: Array | bool) -> Array:
         xp.any(doubtful if spectrum.real is None else doubtful & spectrum.real, axis=-1),
         "singular",
         lambda _: (
-            "is singular to working precision, so it is not positive definite. Add a small multiple "
-            "of the identity, or pass mask if its zero rows are padding."
+            "is singular to working precision, so it is not positive definite. Add a small "
+            "multiple of the identity, or pass mask if its zero rows are padding."
         ),
     )

@@ -17,7 +17,7 @@ _LEVEL_WIDTH = 2e-10
 
 
 class Spectrum(NamedTuple):
-    """Constant eigenpairs. Ghosts have zero vectors and the lowest real value, which suits any f."""
+    """Constant eigenpairs. Ghosts have zero vectors and the lowest real value, to suit any f."""
 
     problem: Problem
     w: Array
@@ -49,7 +49,7 @@ class Spectrum(NamedTuple):
         jet = zero_ghosts(backend.xp, jet, self.real)
         return backend.apply(TraceRule(self.b_varies), *self.inputs, self.drift, jet)[0]
 
-    def count(self) -> Array:
+    def real_count(self) -> Array:
         """Return the number of real pairs, with an axis to broadcast over w."""
         xp = self.problem.backend.xp
         if self.real is None:
@@ -59,7 +59,7 @@ class Spectrum(NamedTuple):
     def level(self, place: Array, of: Array = None) -> Array:
         """Return the real eigenvalue nearest to a place in the order, or its entry in `of`."""
         xp = self.problem.backend.xp
-        place = xp.minimum(place, self.count() - 1)
+        place = xp.minimum(place, self.real_count() - 1)
         index = xp.astype(select(xp, place > 0, place), xp.int64)
         index, values = xp.broadcast_arrays(index, self.w if of is None else of)
         return xp.take_along_axis(values, index[..., :1], axis=-1)
@@ -107,7 +107,7 @@ def solve_spectrum(problem: Problem, **parameters: Any) -> tuple[Spectrum, list[
     if w.shape[:-1] != batch:
         w = xp.broadcast_to(w, (*batch, w.shape[-1]))
     columns = [
-        with_rank(xp, given[name], rank)[..., None] if name in given else None
+        with_rank(xp, given[name][..., None], rank + 1) if name in given else None
         for name in parameters
     ]
     return Spectrum(problem, w, v, drift, is_real), columns

@@ -12,7 +12,6 @@ from anyeig_backends.cpu.kernels.simd import (
     Grid,
     Lanes,
     Line,
-    Mask,
     abs_squared,
     bits_of,
     conj,
@@ -174,7 +173,7 @@ def rotate_vectors(z: Grid, n: int, log: Grid, spans: Any, sweeps: int) -> None:
 @step
 def diagonalize(
     d: Line, e: Line, n: int, negligible: Lanes, z: Grid, vectors: bool, log: Grid, spans: Any
-) -> Mask:
+) -> Any:
     """Turn d into the eigenvalues, and z with it. Return the lanes that did not converge."""
     lo, hi, logged = 0, n - 1, 0
     for _ in range(_SWEEPS_PER_VALUE * n):
