@@ -9,14 +9,16 @@ from anyeig._matrix import epsilon, indices, pairs, select
 BROADENINGS = ("cond", "lorn", "split", None)
 
 
-def conditional(xp: Any, gaps: Array, width: Array) -> Array:
-    """Return 1/gaps, capped at 1/width (Seeger et al. 2017)."""
-    return xp.sign(gaps) / xp.maximum(xp.abs(gaps), width)
+def conditional(xp: Any, gaps: Array, width: Array) -> tuple[Array, Array]:
+    """Return F = 1/gaps, capped at 1/width (Seeger et al. 2017), and 1 − F·gaps."""
+    broadened = xp.maximum(xp.abs(gaps), width)
+    return xp.sign(gaps) / broadened, (broadened - xp.abs(gaps)) / broadened
 
 
-def lorentzian(xp: Any, gaps: Array, width: Array) -> Array:
-    """Return gaps/(gaps² + width²), with no square to overflow (Liao et al. 2019)."""
-    return 1 / (gaps + width * (width / gaps))
+def lorentzian(xp: Any, gaps: Array, width: Array) -> tuple[Array, Array]:
+    """Return F = gaps/(gaps² + width²) (Liao et al. 2019), and 1 − F·gaps."""
+    excess = width * (width / gaps)  # no square, which could overflow
+    return 1 / (gaps + excess), excess / (gaps + excess)
 
 
 def tie_fraction(eps: float, n: int) -> float:
@@ -44,27 +46,27 @@ def error_scale(xp: Any, a: Array | None, w: Array, v: Array) -> Array:
 
 def inverse_gaps(
     xp: Any, w: Array, scale: Array, real: Array | None, broadening: str | None, factor: Array
-) -> Array:
-    """Return F, where Fᵢⱼ = 1/h(λⱼ − λᵢ), and 0 on the diagonal, for ties and for ghosts."""
+) -> tuple[Array, Array]:
+    """Return Fᵢⱼ = 1/h(λⱼ − λᵢ), which is 0 on the diagonal, for ties and for ghosts, and
+    1 − Fᵢⱼ (λⱼ − λᵢ), free of the rounding that an ill-conditioned b would magnify."""
     eps, n = epsilon(xp, w), w.shape[-1]
     w_i, w_j = pairs(w)
     gaps = w_j - w_i
-    scale = xp.add(*pairs(scale / 2))
     if broadening in ("cond", "lorn"):
-        distinct = ~(xp.abs(gaps) <= tie_fraction(eps, n) * scale)
+        distinct = ~(xp.abs(gaps) <= tie_fraction(eps, n) * xp.add(*pairs(scale / 2)))
     else:
         distinct = xp.not_equal(*pairs(indices(xp, w)))
     if real is not None:
         distinct = distinct & xp.logical_and(*pairs(real))
     gaps = select(xp, distinct, gaps, 1.0)  # keeps higher derivatives free of 0/0
     if broadening in ("split", None):
-        return select(xp, distinct, 1 / gaps)
+        return select(xp, distinct, 1 / gaps), xp.astype(~distinct, w.dtype)
     if factor is None:
-        width = width_fraction(broadening, eps) * scale
+        width = width_fraction(broadening, eps) * xp.multiply(*pairs(xp.sqrt(scale)))
     else:
         width = (xp.sqrt(factor) if broadening == "lorn" else factor)[..., None, None]
-    inverse = lorentzian if broadening == "lorn" else conditional
-    return select(xp, distinct, inverse(xp, gaps, width))
+    inverse, tied = (lorentzian if broadening == "lorn" else conditional)(xp, gaps, width)
+    return select(xp, distinct, inverse), select(xp, distinct, tied, 1.0)
 
 
 def split_ties(xp: Any, w: Array, scale: Array, real: Array | None, factor: Array) -> Array:

@@ -49,8 +49,11 @@ def eigh(
         Positive definite. The batch axes of `a`, `b` and `mask` broadcast.
     mask : bool array, shape (..., n), optional
         True for real rows; the other rows and columns are padding, and are never read.
-    scheme : {"chol", "lowd"}
+    scheme : {"chol", "lowd", "stable"}
         Reduce by Cholesky's factor of `b`, or by Löwdin's b^(1/2). A `Metric` brings its own.
+        Either turns to a slower, stable method for a matrix whose `b` is ill-conditioned. Where
+        that cannot be seen (a trace, or a GPU with `on_error="nan"`) the matrix gets NaN, unless
+        the scheme is "stable", which always runs that method too.
     broadening : {"cond", "lorn", "split", None}
         How derivatives treat close eigenvalues. "cond" and "lorn" are exact for a loss that
         treats a tied group as a whole. For V f(w) Vᴴ use `matrix_function`, or "split".

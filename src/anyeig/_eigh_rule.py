@@ -1,10 +1,10 @@
 """The eigendecomposition and its derivatives. With X = Vᴴ Ȧ V, Y = Vᴴ Ḃ V and G = Vᴴ V̄:
 
-    ẇ = diag(X) − w·diag(Y)          V̇ = V (F ∘ (X − M ∘ Y) − Y/2)
-    Ā = V herm(diag(w̄) + F ∘ G) Vᴴ    B̄ = −V herm(M ∘ (diag(w̄) + F ∘ G) + G/2) Vᴴ
+    ẇ = diag(X − Y Λ)                 V̇ = V (F ∘ (X − Y Λ) − T ∘ Y/2)
+    Ā = V herm(diag(w̄) + F ∘ G) Vᴴ    B̄ = −V herm((diag(w̄) + F ∘ G) Λ + T ∘ G/2) Vᴴ
 
-F holds the broadened inverse gaps and Mᵢⱼ = (λᵢ + λⱼ)/2. The terms Y/2 and G/2 keep the
-normalisation inside a tied group, where F is zero.
+F holds the broadened inverse gaps, and Tᵢⱼ = 1 − Fᵢⱼ (λⱼ − λᵢ) tells how tied a pair is. The terms
+in T keep the normalisation inside a tied group, where F is zero.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._broadening import error_scale, inverse_gaps, split_ties
+from anyeig._errors import ILL_CONDITIONED, blank
 from anyeig._inputs import batch_shape
 from anyeig._matrix import (
     adjoint,
@@ -19,7 +20,6 @@ from anyeig._matrix import (
     from_basis,
     hermitian_part,
     identity,
-    pairs,
     recompose,
     to_basis,
     total,
@@ -27,6 +27,7 @@ from anyeig._matrix import (
 from anyeig._matrix import real as real_part
 from anyeig._padding import real_pairs, zero_ghosts, zero_padding
 from anyeig._phase import pull_phase, push_phase
+from anyeig._refine import refine
 from anyeig._solve import SCHEMES, solve
 from anyeig._tie_warning import warn_if_inexact
 
@@ -34,8 +35,8 @@ from anyeig._tie_warning import warn_if_inexact
 class EighRule(NamedTuple):
     """(a, b, basis, mask, factor) → (w, v, status).
 
-    `basis`, if given, is a constant inverse factor of b; then `b` serves only to receive the
-    derivative.
+    `basis`, if given, is a constant inverse factor of b. `may_wait` allows a look at values that
+    are on another device.
     """
 
     scheme: str = "chol"
@@ -43,6 +44,7 @@ class EighRule(NamedTuple):
     tolerance: float | None = None
     vectors: bool = True
     b_varies: bool = True
+    may_wait: bool = True
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
         a, b, basis, mask, factor = inputs
@@ -68,17 +70,29 @@ class EighRule(NamedTuple):
                 basis, b_status = SCHEMES[self.scheme](backend, b, mask, self.tolerance)
         w, v, status = backend.accelerate(
             solve,
-            a,
-            b if basis is None else None,
-            basis,
-            mask,
+            *(a, b, basis, mask),
             vectors=self.vectors,
             tolerance=self.tolerance,
-            triangular=self.scheme == "chol",
+            triangular=self.scheme != "lowd",
         )
+        if b is not None:
+            status = status if b_status is None else xp.maximum(status, b_status)
+            w, v, status = self._remedy(backend, a, b, mask, w, v, status)
         if self.broadening == "split":
             w = split_ties(xp, w, scale_of(backend, inputs, w, v), real_pairs(xp, mask), factor)
-        return w, v, status if b_status is None else xp.maximum(status, b_status)
+        return w, v, status
+
+    def _remedy(
+        self, backend: Backend, a: Array, b: Array, mask: Array, w: Array, v: Array, status: Array
+    ) -> Arrays:
+        """Solve ill-conditioned problems again, or give them NaN if they cannot be seen."""
+        xp, inexact = backend.xp, status == ILL_CONDITIONED
+        if self.scheme != "stable":
+            if not (backend.is_readable(w) if self.may_wait else backend.is_on_host(w)):
+                return blank(xp, inexact, w), v if v is None else blank(xp, inexact, v), status
+            if not xp.any(inexact):
+                return w, v, status
+        return backend.accelerate(refine, a, b, mask, w, v, status)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
         xp, mask, factor = backend.xp, inputs[3], inputs[4]
@@ -93,10 +107,10 @@ class EighRule(NamedTuple):
             None if t is None else hermitian_part(xp, to_basis(xp, v, zero_padding(xp, t, mask)))
             for t in tangents[:2]
         )
-        change = total(x, None if y is None else -_midpoints(w) * y)
+        change = total(x, None if y is None else -y * w[..., None, :])
         scale = scale_of(backend, inputs, w, v)
-        mixing = inverse_gaps(xp, w, scale, real, self.broadening, factor) * change
-        v_dot = v @ (mixing if y is None else mixing - y / 2)
+        inverse, tied = inverse_gaps(xp, w, scale, real, self.broadening, factor)
+        v_dot = v @ (inverse * change if y is None else inverse * change - tied * y / 2)
         return xp.astype(diagonal(xp, change), w.dtype, copy=True), push_phase(xp, v, v_dot), None
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
@@ -143,24 +157,18 @@ def pull_back(
     real = real_pairs(xp, mask)
     v, v_bar, w_bar = (zero_ghosts(xp, x, real) for x in (v, v_bar, w_bar))
     g = adjoint(xp, v) @ pull_phase(xp, v, v_bar)
-    change = inverse_gaps(xp, w, scale, real, broadening, factor) * g
+    inverse, tied = inverse_gaps(xp, w, scale, real, broadening, factor)
+    change = inverse * g
     if w_bar is not None:
         change = change + identity(xp, v) * w_bar[..., None, :]
-    change = hermitian_part(xp, change)
-    a_bar = from_basis(xp, v, change)
+    a_bar = from_basis(xp, v, hermitian_part(xp, change))
     if not b_varies:
         return a_bar, None
-    return a_bar, from_basis(xp, v, -_midpoints(w) * change - hermitian_part(xp, g) / 2)
+    return a_bar, from_basis(xp, v, -hermitian_part(xp, change * w[..., None, :] + tied * g / 2))
 
 
 def scale_of(backend: Backend, inputs: Arrays, w: Array, v: Array) -> Array:
     """Return the error scale, as a constant, of the solution of an `EighRule`."""
-    a, b, basis, mask = inputs[:4]
-    is_standard = b is None and basis is None
-    a = None if is_standard else zero_padding(backend.xp, backend.detach(a), mask)
+    a, b, _, mask = inputs[:4]
+    a = None if b is None else zero_padding(backend.xp, backend.detach(a), mask)
     return error_scale(backend.xp, a, backend.detach(w), backend.detach(v))
-
-
-def _midpoints(w: Array) -> Array:
-    w_i, w_j = pairs(w / 2)
-    return w_i + w_j

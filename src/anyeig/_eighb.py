@@ -118,11 +118,9 @@ def _with_inverse_factor(a: Array, l_inv: Array, options: dict[str, Any]) -> Pro
     problem = pose(a, **options)
     a, l_inv = with_rank(xp, a, rank + 2), with_rank(xp, l_inv, rank + 2)
     mask = _find_mask(backend, a, l_inv, is_posdef=False)
-    b = None
-    if backend.is_tracked(l_inv):  # b is formed only to carry the derivative
-        with backend.exact_arithmetic():
-            lower = xp.linalg.inv(fill_padding(xp, zero_padding(xp, l_inv, mask), mask, 1.0))
-            b = lower @ adjoint(xp, lower)
+    with backend.exact_arithmetic():  # b carries the derivative, and shows ill-conditioning
+        lower = xp.linalg.inv(fill_padding(xp, zero_padding(xp, l_inv, mask), mask, 1.0))
+        b = lower @ adjoint(xp, lower)
     basis = adjoint(xp, backend.detach(l_inv))
     # "lowd" promises kernels no triangular shape.
     return problem._replace(a=a, b=b, basis=basis, mask=mask, scheme="lowd")

@@ -31,19 +31,21 @@ class LinAlgError(np.linalg.LinAlgError):
 
 # A status is one integer a matrix. Where several apply, the highest is the root cause.
 OK = 0
-OVERFLOW = 1
-NO_CONVERGENCE = 2
-B_NOT_DEFINITE = 3
-B_NOT_HERMITIAN = 4
-B_NOT_FINITE = 5
-A_NOT_HERMITIAN = 6
-A_NOT_FINITE = 7
+ILL_CONDITIONED = 1
+OVERFLOW = 2
+NO_CONVERGENCE = 3
+B_NOT_DEFINITE = 4
+B_NOT_HERMITIAN = 5
+B_NOT_FINITE = 6
+A_NOT_HERMITIAN = 7
+A_NOT_FINITE = 8
 
 _FILL_BOTH = "Fill both triangles, or pass symmetrize=True to solve its Hermitian part."
 _FIND_NAN = "Remove its NaN and infinite entries, or mark them as padding with mask."
 
 # status: (which operand, cause, message)
 _FAILURES = {
+    ILL_CONDITIONED: (1, "ill-conditioned", 'is ill-conditioned. Pass scheme="stable".'),
     OVERFLOW: (0, "overflow", "has eigenvalues too large for its dtype. Scale it down."),
     NO_CONVERGENCE: (0, "no convergence", "did not converge. Try float64, or rescale it."),
     B_NOT_DEFINITE: (

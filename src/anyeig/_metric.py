@@ -76,8 +76,8 @@ def factorize(
     b : array, shape (..., n, n)
     mask : bool array, shape (..., n), optional
         True for real rows. Solves with this metric use it too.
-    scheme : {"chol", "lowd"}
-        Cholesky's factor, or Löwdin's b^(1/2).
+    scheme : {"chol", "lowd", "stable"}
+        As in `eigh`.
     rcond : float, optional
         Drop the eigenvectors of b whose eigenvalue is at most `rcond` times the largest, or is
         rounding noise. Solves return them as ghosts, with eigenvalue 0.

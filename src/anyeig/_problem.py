@@ -34,7 +34,8 @@ class Problem(NamedTuple):
     def rule(self, broadening: str | None = "cond", vectors: bool = True) -> EighRule:
         errors.check_choice("broadening", broadening, BROADENINGS)
         b_varies = self.backend.is_tracked(self.b)
-        return EighRule(self.scheme, broadening, self.tolerance, vectors, b_varies)
+        may_wait = self.on_error == "raise"
+        return EighRule(self.scheme, broadening, self.tolerance, vectors, b_varies, may_wait)
 
     def inputs(self, factor: Any = None) -> Arrays:
         """Return the inputs of the rule, with the broadening factor checked."""
@@ -114,7 +115,8 @@ def pose(
             status = xp.maximum(status, a_status)
             a = to_basis(xp, frame, zero_padding(xp, a, mask))
             a = errors.blank(xp, status != errors.OK, a)
-        scheme, mask, tolerance = "chol", metric._subspace.kept, None
+        scheme = "chol" if scheme == "lowd" else scheme
+        mask, tolerance = metric._subspace.kept, None
     a, b, basis = (with_rank(xp, x, rank + 2) for x in (a, b, basis))
     mask = with_rank(xp, mask, rank + 1)
     return Problem(

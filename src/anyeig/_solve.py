@@ -42,23 +42,28 @@ def solve(
 ) -> tuple[Array, Array | None, Array]:
     """Return the values, the vectors and the status of each matrix, with NaN where that fails.
 
-    At most one of `b` and its inverse factor `basis` is given. `triangular` tells kernels that
-    `basis` is upper triangular. `tolerance` is that of `clean`.
+    `basis`, if given, is an inverse factor of `b`, which is then not checked again; `triangular`
+    says that it is Cholesky's. `tolerance` is that of `clean`. An ILL_CONDITIONED problem keeps
+    its inaccurate results, for the caller to replace.
     """
     xp = backend.xp
     a, status = clean(backend, a, mask, tolerance)
-    if b is not None:
+    if b is not None and basis is None:
         basis, b_status = cholesky_basis(backend, b, mask, tolerance)
-        status = xp.maximum(status, b_status)
-    if basis is not None:
+        status, triangular = xp.maximum(status, b_status), True
+    if basis is None:
+        w, v, solve_status = _solve_standard(backend, a, mask, vectors)
+    else:
         basis = zero_padding(xp, basis, mask)
-        a = hermitian_part(xp, to_basis(xp, basis, a))
-    w, v, solve_status = _solve_standard(backend, a, mask, vectors)
+        reduced = hermitian_part(xp, to_basis(xp, basis, a))
+        w, v, solve_status = _solve_standard(backend, reduced, mask, vectors)
+        inexact = _is_ill_conditioned(xp, a, b, basis, mask, w, triangular)
+        status = xp.maximum(status, errors.flag(xp, inexact, errors.ILL_CONDITIONED))
     status = xp.maximum(status, solve_status)
     if v is not None:
         v = v if basis is None else basis @ v
         v = fix_phase(xp, v if mask is None else place_ghosts(xp, v, mask))
-    failed = status != errors.OK
+    failed = status > errors.ILL_CONDITIONED
     if may_hold(backend, failed):
         w = errors.blank(xp, failed, w)
         v = None if v is None else errors.blank(xp, failed, v)
@@ -93,6 +98,30 @@ def _power_of_two(xp: Any, size: Array) -> Array:
     limit = -math.log2(xp.finfo(size.dtype).smallest_normal)
     exponent = xp.floor(xp.log2(select(xp, xp.isfinite(size) & (size > 0), size, 1.0)))
     return 2.0 ** xp.clip(exponent, -limit, limit)
+
+
+def growth_limit(eps: float) -> float:
+    """Return the factor by which the reduction may magnify rounding errors."""
+    return min(1e6, eps**-0.5)
+
+
+def _is_ill_conditioned(
+    xp: Any, a: Array, b: Array, basis: Array, mask: Array | None, w: Array, triangular: bool
+) -> Array:
+    """Tell where the reduction, or a spectrum far wider than ‖A‖/‖B‖, swamps the low pairs."""
+    weights = diagonal(xp, b) if mask is None else select(xp, mask, diagonal(xp, b))
+    norm = xp.max(weights, axis=-1, keepdims=True)
+    # Cholesky's factor does not mind the scale of each row; Löwdin's does.
+    condition = _condition(xp, weights if triangular else norm, basis)
+    limit = growth_limit(epsilon(xp, w))
+    radius = xp.max(xp.abs(w), axis=-1)
+    return (condition > limit) | (radius / limit * norm[..., 0] > largest_entry(xp, a))
+
+
+def _condition(xp: Any, weights: Array, basis: Array) -> Array:
+    """Return the largest weightᵢ·(b⁻¹)ᵢᵢ."""
+    scaled = xp.abs(basis) * xp.sqrt(xp.abs(weights))[..., None]
+    return xp.max(xp.sum(scaled * scaled, axis=-1), axis=-1)
 
 
 def singular_limit(eps: float, n: int) -> float:
@@ -136,12 +165,11 @@ def _judge(
     backend: Backend, b: Array, basis: Array, factored: Array, status: Array
 ) -> tuple[Array, Array]:
     xp = backend.xp
-    scaled = xp.abs(basis) * xp.sqrt(xp.abs(diagonal(xp, b)))[..., None]
-    condition = xp.max(xp.sum(scaled * scaled, axis=-1), axis=-1)
+    condition = _condition(xp, diagonal(xp, b), basis)
     definite = factored & (condition < singular_limit(epsilon(xp, b), b.shape[-1]))
     status = xp.maximum(status, errors.flag(xp, ~definite, errors.B_NOT_DEFINITE))
     failed = status != errors.OK
     return errors.blank(xp, failed, basis) if may_hold(backend, failed) else basis, status
 
 
-SCHEMES = {"chol": cholesky_basis, "lowd": lowdin_basis}
+SCHEMES = {"chol": cholesky_basis, "lowd": lowdin_basis, "stable": cholesky_basis}

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from anyeig import _solve
+from anyeig import _refine, _solve
 from anyeig._backend import Arrays
-from anyeig_backends.cpu import solve
+from anyeig_backends.cpu import refine, solve
 from anyeig_backends.cpu.host import Host
 from anyeig_backends.cpu.routes import route
 from anyeig_backends.cpu.threads import default_thread_count
@@ -15,6 +15,7 @@ __all__ = ["accelerate", "default_thread_count", "route"]
 # Each takes the arguments of its portable definition, and leaves small jobs to it.
 _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
     _solve.solve: solve.solve,
+    _refine.refine: refine.refine,
 }
 
 

@@ -97,13 +97,14 @@ class _Job:
 
         a, flags = as_input(self.a), np.zeros(len(self.a), np.int8)
         n, eps = int(sizes[0]) if len(sizes) else a.shape[-1], float(np.finfo(a.dtype).eps)
+        b = None if self.b is None else as_input(self.b)
         if self.basis is None:
-            metric, kind = None if self.b is None else as_input(self.b), lanes.MATRIX
+            metric, kind = b, lanes.MATRIX
         else:
             metric = as_input(self.basis)
             kind = lanes.TRIANGULAR_BASIS if self.options.get("triangular") else lanes.FULL_BASIS
-        limits = rounding_noise(eps), portable.singular_limit(eps, n)
-        arguments = a, metric, kind, schedule, sizes, *limits, self.w, self.rows, flags
+        limits = rounding_noise(eps), portable.singular_limit(eps, n), portable.growth_limit(eps)
+        arguments = a, b, metric, kind, schedule, sizes, *limits, self.w, self.rows, flags
 
         def work(pieces: Iterator[tuple[int, int]]) -> None:
             memory = lanes.workspace(a.dtype, n, metric is not None)
@@ -117,8 +118,10 @@ class _Job:
             if not len(sizes):
                 schedule, sizes = np.arange(count), np.full(count, n)
             flags = flags[schedule]
-            self.on_lapack(schedule[flags == lanes.UNSOLVED], sizes[flags == lanes.UNSOLVED])
-            self._check(schedule[flags == lanes.ASYMMETRIC], sizes[flags == lanes.ASYMMETRIC])
+            unsolved, asymmetric = flags == lanes.UNSOLVED, flags & lanes.ASYMMETRIC != 0
+            self.status[schedule[flags & lanes.ILL_CONDITIONED != 0]] = errors.ILL_CONDITIONED
+            self.on_lapack(schedule[unsolved], sizes[unsolved])
+            self._check(schedule[asymmetric], sizes[asymmetric])
             self.blank_failures()
 
     def on_lapack(self, members: NDArray, sizes: NDArray) -> None:
@@ -137,8 +140,8 @@ class _Job:
         host, tolerance = self.host, self.options["tolerance"]
         if tolerance is None:
             return
-        for chosen, _, (a, b, _) in self._by_size(members, sizes):
-            for name, x in (("b", b), ("a", a)):
+        for chosen, _, (a, b, basis) in self._by_size(members, sizes):
+            for name, x in (("b", b if basis is None else None), ("a", a)):
                 if x is not None:
                     status = host.to_numpy(clean(host, x, None, tolerance, name)[1])
                     self.status[chosen] = np.maximum(self.status[chosen], status)
@@ -155,7 +158,7 @@ class _Job:
             yield chosen, int(n), operands
 
     def blank_failures(self) -> None:
-        failed = self.status != errors.OK
+        failed = self.status > errors.ILL_CONDITIONED
         self.w[failed] = np.nan
         if self.options["vectors"]:
             self.rows[failed] = np.nan

@@ -58,7 +58,7 @@ def _leave_eigenbasis(
     a_bar = from_basis(xp, v, d * g)
     if not b_varies:
         return a_bar, None
-    return a_bar, from_basis(xp, v, -differences_times_w(*pairs(w), *pairs(jet[..., 0, :]), d) * g)
+    return a_bar, from_basis(xp, v, -differences_times_w(xp, w, jet[..., 0, :], d) * g)
 
 
 class FunctionRule(NamedTuple):

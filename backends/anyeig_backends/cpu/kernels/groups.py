@@ -9,9 +9,11 @@ from anyeig_backends.cpu.kernels.simd import (
     VECTOR_BYTES,
     Grid,
     Lanes,
+    Line,
     gather,
     lane_count,
     scatter,
+    set_lane,
     where,
 )
 
@@ -50,6 +52,15 @@ def load(x: Grid, array: Any, members: Any, starts: Any, rows: int, n: int) -> N
     locate(starts, members, array, x)
     for i in range(rows):
         gather(x[i], array, starts, i * array.shape[2], n)
+
+
+@step
+def load_diagonal(line: Line, array: Any, members: Any, n: int) -> None:
+    """Read the real part of each member's diagonal."""
+    for lane in range(lane_count(line)):
+        member = members[lane] if len(array) > 1 else 0
+        for i in range(n):
+            set_lane(line, i, lane, array[member, i, i].real)
 
 
 @step

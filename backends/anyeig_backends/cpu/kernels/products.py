@@ -4,12 +4,8 @@ from anyeig_backends.cpu.kernels.compiler import step
 from anyeig_backends.cpu.kernels.simd import (
     STRIP,
     Grid,
-    Lanes,
-    Line,
     abs_squared,
     conj,
-    full_like,
-    maximum,
     real,
     sqrt,
     strip,
@@ -43,15 +39,11 @@ def mirror(x: Grid, n: int) -> None:
 
 
 @step
-def invert_cholesky(b: Grid, n: int, saved: Line) -> Lanes:
-    """Overwrite the lower triangle of b = L Lᴴ by L⁻¹, and return the largest bᵢᵢ·(b⁻¹)ᵢᵢ.
-
-    That is NaN or infinite if b is not positive definite.
-    """
+def invert_cholesky(b: Grid, n: int) -> None:
+    """Overwrite the lower triangle of b = L Lᴴ by L⁻¹. If there is none, its end is not finite."""
     for i in range(n):
         row = b[i]
         pivot = real(row[i])
-        saved[i] = pivot
         for j in range(i):
             total, above = row[j], b[j]
             for k in range(j):
@@ -67,10 +59,3 @@ def invert_cholesky(b: Grid, n: int, saved: Line) -> Lanes:
             for k in range(j + 1, i):
                 total += row[k] * column[k]
             row[j] = -total * real(column[j])
-    condition = full_like(saved[0], 0.0)
-    for j in range(n):
-        inverse = abs_squared(b[j, j])
-        for i in range(j + 1, n):
-            inverse += abs_squared(b[i, j])
-        condition = maximum(condition, inverse * saved[j])  # a NaN pivot reaches the last column
-    return condition

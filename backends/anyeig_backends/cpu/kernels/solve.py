@@ -9,7 +9,13 @@ import numpy as np
 
 from anyeig._phase import TIE_RATIO
 from anyeig_backends.cpu.kernels.compiler import kernel, step
-from anyeig_backends.cpu.kernels.groups import clear_padding, load, row_length, scratch
+from anyeig_backends.cpu.kernels.groups import (
+    clear_padding,
+    load,
+    load_diagonal,
+    row_length,
+    scratch,
+)
 from anyeig_backends.cpu.kernels.products import FULL, LOWER, UPPER, invert_cholesky, multiply
 from anyeig_backends.cpu.kernels.simd import (
     Grid,
@@ -45,7 +51,7 @@ from anyeig_backends.cpu.kernels.tridiagonal import (
     tridiagonalize,
 )
 
-ASYMMETRIC, UNSOLVED = 1, 2  # flags
+ASYMMETRIC, ILL_CONDITIONED, UNSOLVED = 1, 2, 4  # flags
 MATRIX, TRIANGULAR_BASIS, FULL_BASIS = 0, 1, 2  # what the metric holds
 
 # Matrices are scaled to this size. Even in float32, squares then stay finite, and the bulge of
@@ -84,6 +90,23 @@ def largest_entry(x: Grid, n: int) -> Lanes:
             size = maximum(abs(x[i, j]), size)
             poison += x[i, j] * 0.0
     return size + abs_squared(poison)
+
+
+@step
+def measure_metric(basis: Grid, kind: int, weights: Line, n: int, sizes: Lanes) -> Any:
+    """Return the largest bᵢᵢ, which `weights` holds, and the condition of `anyeig._solve`."""
+    norm = full_like(sizes, 0.0)
+    for i in range(n):
+        weights[i] = where(sizes > i, weights[i], 0.0)
+        norm = maximum(weights[i], norm)
+    condition = norm * 0.0
+    for i in range(n):
+        inverse = norm * 0.0
+        for j in range(0 if kind == FULL_BASIS else i, n):
+            inverse += abs_squared(basis[i, j])
+        weight = where(sizes > i, norm, 0.0) if kind == FULL_BASIS else weights[i]
+        condition = maximum(condition, inverse * weight)  # a NaN pivot reaches the last row
+    return norm, condition
 
 
 @step
@@ -151,23 +174,26 @@ def solve_groups(
     memory: Any,
     integers: Any,
     a: Any,
+    b: Any,
     metric: Any,
     kind: int,
     schedule: Any,
     sizes: Any,
     noise: float,
     singular_limit: float,
+    growth_limit: float,
     w: Any,
     v: Any,
     flags: Any,
 ) -> None:
     """Solve matrices start to stop. `v` gets the vectors as rows, unless it is empty.
 
-    With padding, which is trailing, `schedule` lists the matrices in order of descending `sizes`;
-    without, both are empty.
+    `metric` is b or its inverse factor, as `kind` says. With padding, which is trailing,
+    `schedule` lists the matrices in order of descending `sizes`; without, both are empty.
     """
     members, starts, spans = integers[0], integers[1], integers[2]
     width, vectors = lane_count(as_grid(memory, 0)), v.size > 0
+    norm = condition = full_like(as_real(as_grid(memory, 0))[0, 0], 0.0)
     for first in range(start, stop, width):
         count = min(width, stop - first)
         n = max(sizes[first], 1) if len(sizes) else w.shape[1]
@@ -191,15 +217,23 @@ def solve_groups(
 
         load(c, a, members, starts, n, n)
         clear_padding(c, n, smallest, own[0], 0.0)
-        size, asymmetric = symmetrize(c, n, noise)
-        unsolved = ~(size >= 0.0)
+        a_size, asymmetric = symmetrize(c, n, noise)
+        size, unsolved = a_size, ~(a_size >= 0.0)
         if metric is not None:
-            load(basis, metric, members, starts, n, n)
-            clear_padding(basis, n, smallest, own[0], 1.0)
+            if first == start or kind == MATRIX or len(metric) > 1 or len(sizes):
+                load(basis, metric, members, starts, n, n)
+                clear_padding(basis, n, smallest, own[0], 1.0)
+                if kind == MATRIX:
+                    size, b_asymmetric = symmetrize(basis, n, noise)
+                    asymmetric |= b_asymmetric
+                    for i in range(n):
+                        d[i] = real(basis[i, i])
+                    invert_cholesky(adjoint(basis), n)
+                else:
+                    load_diagonal(d, b, members, n)
+                norm, condition = measure_metric(basis, kind, d, n, own[0])
             if kind == MATRIX:
-                size, b_asymmetric = symmetrize(basis, n, noise)
-                asymmetric |= b_asymmetric
-                unsolved |= ~(invert_cholesky(adjoint(basis), n, d) + size * 0.0 < singular_limit)
+                unsolved |= ~(condition + size * 0.0 < singular_limit)
             shape = FULL if kind == FULL_BASIS else UPPER
             multiply(z, c, basis, n, shape, np.int64(FULL))
             multiply(c, adjoint(z), basis, n, shape, np.int64(LOWER))
@@ -215,9 +249,12 @@ def solve_groups(
         unsolved |= diagonalize(d, e, n, negligible, z, vectors, log, spans)
         flush_subnormals(c, was_flushing)
 
+        radius = full_like(size, 0.0)
         for i in range(n):
             d[i] = (d[i] * (1 / _WORKING_SIZE)) * unit
+            radius = maximum(abs(d[i]), radius)
             unsolved |= ~(d[i] * 0.0 == 0.0)
+        inexact = (condition > growth_limit) | (radius * (1 / growth_limit) * norm > a_size)
         if vectors:
             if metric is not None:
                 shape = FULL if kind == FULL_BASIS else LOWER
@@ -227,7 +264,8 @@ def solve_groups(
                 unsolved |= fix_phase(z[i], n)
         rank_values(d, n, own[0], ranks)
         store_pairs(d, z, ranks, n, members, starts, w, v)
-        if bits_of(asymmetric | unsolved):
-            e[0] = where(unsolved, UNSOLVED, where(asymmetric, ASYMMETRIC, 0))
+        if bits_of(asymmetric | inexact | unsolved):
+            doubts = where(asymmetric, ASYMMETRIC, 0) + where(inexact, ILL_CONDITIONED, 0)
+            e[0] = where(unsolved, UNSOLVED, doubts)
             for lane in range(count):
                 flags[members[lane]] = get_lane(e, 0, lane)
