@@ -31,6 +31,11 @@ def width_fraction(broadening: str | None, eps: float) -> float:
     return max(1e-6, eps**0.75) if broadening == "lorn" else eps**0.75
 
 
+def fixed_width(broadening: str | None, factor: Array) -> Array:
+    """Return the width that an explicit factor stands for."""
+    return factor**0.5 if broadening == "lorn" else factor
+
+
 def error_scale(xp: Any, a: Array | None, w: Array, v: Array) -> Array:
     """Return the scale s of each eigenvalue's rounding error; `a` is None if there is no b.
 
@@ -64,7 +69,7 @@ def inverse_gaps(
     if factor is None:
         width = width_fraction(broadening, eps) * xp.multiply(*pairs(xp.sqrt(scale)))
     else:
-        width = (xp.sqrt(factor) if broadening == "lorn" else factor)[..., None, None]
+        width = fixed_width(broadening, factor)[..., None, None]
     inverse, tied = (lorentzian if broadening == "lorn" else conditional)(xp, gaps, width)
     return select(xp, distinct, inverse), select(xp, distinct, tied, 1.0)
 

@@ -10,17 +10,18 @@ in T keep the normalisation inside a tied group, where F is zero.
 import math
 from typing import NamedTuple
 
+from anyeig import _tie_warning
 from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._broadening import error_scale, inverse_gaps, split_ties
 from anyeig._errors import ILL_CONDITIONED, blank
 from anyeig._inputs import batch_shape
 from anyeig._matrix import (
     adjoint,
+    assemble,
     diagonal,
     from_basis,
     hermitian_part,
     identity,
-    recompose,
     to_basis,
     total,
 )
@@ -29,7 +30,6 @@ from anyeig._padding import real_pairs, zero_ghosts, zero_padding
 from anyeig._phase import pull_phase, push_phase
 from anyeig._refine import refine
 from anyeig._solve import SCHEMES, solve
-from anyeig._tie_warning import warn_if_inexact
 
 
 class EighRule(NamedTuple):
@@ -122,28 +122,26 @@ class EighRule(NamedTuple):
             return None, None, None, None, None
         if 0 in w.shape:
             return xp.zeros_like(v), xp.zeros_like(v) if b_varies else None, None, None, None
-        real = real_pairs(xp, mask)
         if v_bar is None:
-            v, w_bar = zero_ghosts(xp, v, real), zero_ghosts(xp, w_bar, real)
-            b_bar = recompose(xp, v, -w * w_bar) if b_varies else None
-            return recompose(xp, v, w_bar), b_bar, None, None, None
-        scale = scale_of(backend, inputs, w, v)
-        if self.broadening in ("cond", "lorn"):
-            warn_if_inexact(backend, w, v, scale, real, w_bar, v_bar)
-        a_bar, b_bar = backend.accelerate(
+            w_bar = zero_ghosts(xp, w_bar, real_pairs(xp, mask))
+            b_bar = backend.accelerate(assemble, v, -w * w_bar) if b_varies else None
+            return backend.accelerate(assemble, v, w_bar), b_bar, None, None, None
+        a_bar, b_bar, inexact = backend.accelerate(
             pull_back,
-            *(w, v, scale, mask, factor, w_bar, v_bar),
+            *(None if b is None else inputs[0], w, v, mask, factor, w_bar, v_bar),
             broadening=self.broadening,
             b_varies=b_varies,
         )
+        if inexact:
+            _tie_warning.warn()
         return a_bar, b_bar, None, None, None
 
 
 def pull_back(
     backend: Backend,
+    a: Array | None,
     w: Array,
     v: Array,
-    scale: Array,
     mask: Array | None,
     factor: Array | None,
     w_bar: Array | None,
@@ -151,24 +149,31 @@ def pull_back(
     *,
     broadening: str | None,
     b_varies: bool,
-) -> tuple[Array, Array | None]:
-    """Return Ā, and B̄ if b varies."""
+) -> tuple[Array, Array | None, bool]:
+    """Return Ā, B̄ if b varies, and whether to warn of ties. `a` is None if there is no b."""
     xp = backend.xp
-    real = real_pairs(xp, mask)
+    real, scale = real_pairs(xp, mask), _scale(backend, a, mask, w, v)
     v, v_bar, w_bar = (zero_ghosts(xp, x, real) for x in (v, v_bar, w_bar))
     g = adjoint(xp, v) @ pull_phase(xp, v, v_bar)
     inverse, tied = inverse_gaps(xp, w, scale, real, broadening, factor)
     change = inverse * g
     if w_bar is not None:
         change = change + identity(xp, v) * w_bar[..., None, :]
-    a_bar = from_basis(xp, v, hermitian_part(xp, change))
-    if not b_varies:
-        return a_bar, None
-    return a_bar, from_basis(xp, v, -hermitian_part(xp, change * w[..., None, :] + tied * g / 2))
+    a_bar, b_bar = from_basis(xp, v, hermitian_part(xp, change)), None
+    if b_varies:
+        b_bar = from_basis(xp, v, -hermitian_part(xp, change * w[..., None, :] + tied * g / 2))
+    inexact = broadening in ("cond", "lorn") and _tie_warning.is_inexact(
+        backend, w, v, scale, real, w_bar, v_bar, g
+    )
+    return a_bar, b_bar, inexact
 
 
 def scale_of(backend: Backend, inputs: Arrays, w: Array, v: Array) -> Array:
     """Return the error scale, as a constant, of the solution of an `EighRule`."""
     a, b, _, mask = inputs[:4]
-    a = None if b is None else zero_padding(backend.xp, backend.detach(a), mask)
+    return _scale(backend, None if b is None else a, mask, w, v)
+
+
+def _scale(backend: Backend, a: Array | None, mask: Array | None, w: Array, v: Array) -> Array:
+    a = None if a is None else zero_padding(backend.xp, backend.detach(a), mask)
     return error_scale(backend.xp, a, backend.detach(w), backend.detach(v))

@@ -7,7 +7,7 @@ from anyeig._dense import EighResult, decompose
 from anyeig._inputs import as_operands, batch_shape, check_square, with_rank
 from anyeig._matrix import adjoint, may_hold, select
 from anyeig._metric import Metric
-from anyeig._padding import fill_padding, real_pairs, zero_padding
+from anyeig._padding import coupled_rows, fill_padding, real_pairs, zero_padding
 from anyeig._problem import Problem, pose
 
 
@@ -76,12 +76,13 @@ def _find_mask(backend: Backend, a: Array, b: Array | None, is_posdef: bool) -> 
     xp = backend.xp
     if 0 in a.shape or not may_hold(backend, xp.linalg.diagonal(a) == 0):
         return None
-    empty = ~_is_occupied(xp, a != 0)
+    a, b = backend.detach(a), None if b is None else backend.detach(b)
+    # Columns count too: a single filled triangle must reach the symmetry check.
+    empty = (xp.linalg.diagonal(a) == 0) & ~backend.accelerate(coupled_rows, a)
     padding = None
     if b is not None:
         b_diagonal = xp.linalg.diagonal(b)
-        nonzero = b != 0
-        alone = empty & ~_is_occupied(xp, xp.tril(nonzero, k=-1) | xp.triu(nonzero, k=1))
+        alone = empty & ~backend.accelerate(coupled_rows, b)
         empty = alone & (b_diagonal == 1)
         if not is_posdef:
             padding = alone & (b_diagonal == 0)
@@ -90,11 +91,6 @@ def _find_mask(backend: Backend, a: Array, b: Array | None, is_posdef: bool) -> 
     mask = xp.flip(later_rows, axis=-1) > 0
     mask = mask if padding is None else mask & ~padding
     return mask if may_hold(backend, ~mask) else None
-
-
-def _is_occupied(xp: Any, nonzero: Array) -> Array:
-    # Columns count too: a single filled triangle must reach the symmetry check.
-    return xp.any(nonzero, axis=-1) | xp.any(nonzero, axis=-2)
 
 
 def _with_metric(a: Array, metric: Metric, options: dict[str, Any]) -> Problem:

@@ -71,6 +71,11 @@ def recompose(xp: Any, v: Array, values: Array) -> Array:
     return (v * values[..., None, :]) @ adjoint(xp, v)
 
 
+def assemble(backend: Backend, v: Array, values: Array) -> Array:
+    """Return V diag(values) Vᴴ, exactly Hermitian. This is a primitive, which kernels replace."""
+    return hermitian_part(backend.xp, recompose(backend.xp, v, values))
+
+
 def total(*terms: Array | None) -> Array | None:
     """Add the terms that are not None."""
     present = [term for term in terms if term is not None]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from anyeig._backend import Array, device
+from anyeig._backend import Array, Backend, device
 from anyeig._inputs import as_operands, check_square
 from anyeig._matrix import identity, indices, pairs, select
 
@@ -49,6 +49,13 @@ def pack(matrices: Iterable[Array]) -> tuple[Array, Array]:
     sizes = xp.asarray([x.shape[-1] for x in arrays], device=device(first))
     mask = indices(xp, stack) < xp.reshape(sizes, (-1, *[1] * (stack.ndim - 2)))
     return stack, xp.asarray(xp.broadcast_to(mask, stack.shape[:-1]), copy=True)
+
+
+def coupled_rows(backend: Backend, x: Array) -> Array:
+    """Mark the rows that have, or whose column has, a nonzero entry off the diagonal."""
+    xp = backend.xp
+    coupling = (x != 0) & xp.not_equal(*pairs(indices(xp, x)))
+    return xp.any(coupling, axis=-1) | xp.any(coupling, axis=-2)
 
 
 def real_pairs(xp: Any, mask: Array | None) -> Array:

@@ -4,15 +4,23 @@ import warnings
 
 from anyeig._backend import Array, Backend
 from anyeig._broadening import tie_fraction
-from anyeig._matrix import conj, epsilon, select
-from anyeig._padding import zero_ghosts
+from anyeig._matrix import conj, epsilon
 
 
 class TiedEigenvaluesWarning(UserWarning):
     """A loss tells tied eigenvalues apart and uses their vectors: its gradient is approximate."""
 
 
-def warn_if_inexact(
+def tells_apart(twist: Array, pull: Array, split: Array, weight: Array, eps: float) -> Array:
+    """Tell whether a loss that uses the vectors of two neighbours changes if they are rotated.
+
+    `twist` is |Gᵢⱼ − conj(Gⱼᵢ)| and `split` is |w̄ᵢ − w̄ⱼ|; `pull` and `weight` are their scales.
+    """
+    noise = eps ** (1 / 3)
+    return ((twist > noise * pull) | (split > noise * weight)) & (pull > 0)
+
+
+def is_inexact(
     backend: Backend,
     w: Array,
     v: Array,
@@ -20,33 +28,31 @@ def warn_if_inexact(
     real: Array | None,
     w_bar: Array | None,
     v_bar: Array,
-) -> None:
-    """Warn if the cotangents change under a rotation of two tied neighbours."""
+    g: Array,
+) -> bool:
+    """Tell whether the loss tells two tied neighbours apart, if that costs little to see."""
     xp = backend.xp
-    if not backend.is_on_host(w) or not backend.is_on_host(v_bar):
-        return
+    if not backend.is_on_host(g) or not (w_bar is None or backend.is_on_host(w_bar)):
+        return False
     eps, n = epsilon(xp, w), w.shape[-1]
-    w, v, v_bar = backend.detach(w), backend.detach(v), backend.detach(v_bar)
+    w, v, v_bar, g = map(backend.detach, (w, v, v_bar, g))
     tied = xp.diff(w) <= tie_fraction(eps, n) * xp.broadcast_to(scale, w.shape)[..., 1:]
     tied = tied if real is None else tied & real[..., 1:]
     if not xp.any(tied):
-        return
-
-    v_bar = zero_ghosts(xp, v_bar, real)
+        return False
     pull = xp.linalg.vector_norm(v_bar, axis=-2) * xp.linalg.vector_norm(v, axis=-2)
-    pull = select(xp, tied, pull[..., :-1] + pull[..., 1:])
-    # Gᵢⱼ − conj(Gⱼᵢ) is zero for a loss that sees only the span of vectors i and j.
-    twist = conj(xp, v[..., :-1]) * v_bar[..., 1:] - conj(xp, v_bar[..., :-1]) * v[..., 1:]
-    told_apart = xp.abs(xp.sum(twist, axis=-2)) > eps ** (1 / 3) * pull
-    if w_bar is not None and backend.is_on_host(w_bar):
-        w_bar = zero_ghosts(xp, backend.detach(w_bar), real)
-        weight = xp.max(xp.abs(w_bar), axis=-1, keepdims=True)
-        told_apart = told_apart | (xp.abs(xp.diff(w_bar)) > eps ** (1 / 3) * weight)
-    if xp.any(told_apart & (pull > 0)):
-        warnings.warn(
-            "This loss tells tied eigenvalues apart and also uses their vectors, so its broadened "
-            "gradient is finite but not exact. Build it with anyeig.matrix_function, projector or "
-            'density_matrix, or pass broadening="split".',
-            TiedEigenvaluesWarning,
-            stacklevel=1,  # one location, so that Python shows it once
-        )
+    twist = xp.linalg.diagonal(g, offset=1) - conj(xp, xp.linalg.diagonal(g, offset=-1))
+    w_bar = xp.zeros_like(w) if w_bar is None else backend.detach(w_bar)
+    split, weight = xp.abs(xp.diff(w_bar)), xp.max(xp.abs(w_bar), axis=-1, keepdims=True)
+    told_apart = tells_apart(xp.abs(twist), pull[..., :-1] + pull[..., 1:], split, weight, eps)
+    return bool(xp.any(tied & told_apart))
+
+
+def warn() -> None:
+    warnings.warn(
+        "This loss tells tied eigenvalues apart and also uses their vectors, so its broadened "
+        "gradient is finite but not exact. Build it with anyeig.matrix_function, projector or "
+        'density_matrix, or pass broadening="split".',
+        TiedEigenvaluesWarning,
+        stacklevel=1,  # one location, so that Python shows it once
+    )

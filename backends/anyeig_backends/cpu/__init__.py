@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from anyeig import _refine, _solve
+from anyeig import _eigh_rule, _matrix, _padding, _refine, _solve
 from anyeig._backend import Arrays
-from anyeig_backends.cpu import refine, solve
+from anyeig._functions import rules
+from anyeig_backends.cpu import derivatives, padding, refine, solve
 from anyeig_backends.cpu.host import Host
 from anyeig_backends.cpu.routes import route
 from anyeig_backends.cpu.threads import default_thread_count
@@ -16,6 +17,10 @@ __all__ = ["accelerate", "default_thread_count", "route"]
 _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
     _solve.solve: solve.solve,
     _refine.refine: refine.refine,
+    _padding.coupled_rows: padding.coupled_rows,
+    _matrix.assemble: derivatives.assemble,
+    _eigh_rule.pull_back: derivatives.pull_back,
+    rules.gradients: derivatives.gradients,
 }
 
 

@@ -30,3 +30,8 @@ def route(shape: tuple[int, ...]) -> tuple[str, str]:
     if not has_numba():
         return "lapack", "the kernel needs numba, which the extra 'fast' installs"
     return "kernel", f"{count} matrices of order {n} are solved side by side, in SIMD lanes"
+
+
+def multiplies_on_kernel(count: int, n: int) -> bool:
+    """Tell whether products with the eigenvectors of such a stack belong on the kernel."""
+    return route((count, n, n))[0] == "kernel"

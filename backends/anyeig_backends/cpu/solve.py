@@ -9,10 +9,9 @@ from anyeig import _errors as errors
 from anyeig import _solve as portable
 from anyeig._backend import Array
 from anyeig._checks import clean, rounding_noise
-from anyeig_backends.cpu import routes, threads
+from anyeig_backends.cpu import routes
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
-
-_NONE = np.empty(0, np.int64)
+from anyeig_backends.cpu.launch import Plan, launch
 
 
 def solve(
@@ -27,7 +26,7 @@ def solve(
     )
     if mask is None:
         job = _Job(host, a, b, basis, options, padded=False)
-        job.on_kernel(_NONE, _NONE)
+        job.on_kernel(Plan(len(a), n))
         v: NDArray = job.rows
     else:
         job, v = _solve_padded(host, a, b, basis, np.broadcast_to(mask, a.shape[:-1]), options)
@@ -47,13 +46,11 @@ def _solve_padded(
         a = _permute(a, order)
         b, basis = (None if x is None else _permute(x, order) for x in (b, basis))
     job = _Job(host, a, b, basis, options, padded=True)
-    sizes = np.count_nonzero(mask, axis=-1).astype(np.int64)
-    schedule = np.argsort(-sizes, kind="stable").astype(np.int64)
-    sizes = sizes[schedule]
+    _, _, schedule, sizes = Plan.by_size(np.count_nonzero(mask, axis=-1))
     cut = _count_for_lapack(sizes)
     job.on_lapack(schedule[:cut], sizes[:cut])
     if cut < len(sizes):
-        job.on_kernel(schedule[cut:], sizes[cut:])
+        job.on_kernel(Plan.of(schedule[cut:], sizes[cut:]))
     job.blank_failures()
     if order is None or not options["vectors"]:
         return job, job.rows
@@ -91,12 +88,11 @@ class _Job:
         self.rows = allocate(a.shape if options["vectors"] else (0, 0, 0), a.dtype)
         self.status = np.zeros(len(a), np.int8)
 
-    def on_kernel(self, schedule: NDArray, sizes: NDArray) -> None:
-        from anyeig_backends.cpu.kernels import groups
+    def on_kernel(self, plan: Plan) -> None:
         from anyeig_backends.cpu.kernels import solve as lanes
 
         a, flags = as_input(self.a), np.zeros(len(self.a), np.int8)
-        n, eps = int(sizes[0]) if len(sizes) else a.shape[-1], float(np.finfo(a.dtype).eps)
+        (count, n, schedule, sizes), eps = plan, float(np.finfo(a.dtype).eps)
         b = None if self.b is None else as_input(self.b)
         if self.basis is None:
             metric, kind = b, lanes.MATRIX
@@ -104,16 +100,11 @@ class _Job:
             metric = as_input(self.basis)
             kind = lanes.TRIANGULAR_BASIS if self.options.get("triangular") else lanes.FULL_BASIS
         limits = rounding_noise(eps), portable.singular_limit(eps, n), portable.growth_limit(eps)
-        arguments = a, b, metric, kind, schedule, sizes, *limits, self.w, self.rows, flags
-
-        def work(pieces: Iterator[tuple[int, int]]) -> None:
-            memory = lanes.workspace(a.dtype, n, metric is not None)
-            for piece in pieces:
-                lanes.solve_groups(*piece, *memory, *arguments)
-
-        count = len(sizes) or len(a)
-        seconds = count * routes.kernel_seconds(n)
-        threads.share(work, count, groups.lanes_for(a.dtype), seconds, self.host.thread_count())
+        arguments = a, b, metric, kind, *limits, self.w, self.rows, flags
+        rows, seconds = lanes.scratch_rows(n, b is not None), routes.kernel_seconds(n)
+        launch(
+            self.host, lanes.solve_groups, plan, arguments, rows=rows, seconds=seconds, wide=True
+        )
         if flags.any():
             if not len(sizes):
                 schedule, sizes = np.arange(count), np.full(count, n)

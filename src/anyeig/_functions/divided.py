@@ -76,9 +76,8 @@ def transposed_differences(xp: Any, w: Array, like: Array, weights: Array) -> Ar
     return make_jet(xp, *(xp.sum(x, axis=-1) for x in (2 * far, close, -close * gaps / 6)))
 
 
-def differences_times_w(xp: Any, w: Array, f: Array, d: Array) -> Array:
+def differences_times_w(xp: Any, w_i: Array, w_j: Array, f_i: Array, f_j: Array, d: Array) -> Array:
     """Return (w·f)[wᵢ, wⱼ] from d = f[wᵢ, wⱼ], by Leibniz's rule in the form that cancels less."""
-    (w_i, w_j), (f_i, f_j) = pairs(w), pairs(f)
     return xp.where(xp.abs(w_i) <= xp.abs(w_j), w_i * d + f_j, w_j * d + f_i)
 
 

@@ -21,21 +21,16 @@ from anyeig._functions.divided import (
     transposed_differences,
 )
 from anyeig._matrix import (
+    assemble,
     conj,
     diagonal,
     from_basis,
     hermitian_part,
     pairs,
     real,
-    recompose,
     to_basis,
     total,
 )
-
-
-def assemble(backend: Backend, v: Array, values: Array) -> Array:
-    """Return V diag(values) Vᴴ, exactly Hermitian."""
-    return hermitian_part(backend.xp, recompose(backend.xp, v, values))
 
 
 def gradients(
@@ -58,7 +53,9 @@ def _leave_eigenbasis(
     a_bar = from_basis(xp, v, d * g)
     if not b_varies:
         return a_bar, None
-    return a_bar, from_basis(xp, v, -differences_times_w(xp, w, jet[..., 0, :], d) * g)
+    return a_bar, from_basis(
+        xp, v, -differences_times_w(xp, *pairs(w), *pairs(jet[..., 0, :]), d) * g
+    )
 
 
 class FunctionRule(NamedTuple):

@@ -1,4 +1,8 @@
-"""Move a group of matrices, one for each lane, between arrays and scratch memory."""
+"""Move a group of matrices, one for each lane, between arrays and scratch memory.
+
+Every kernel takes (start, stop, memory, integers, schedule, sizes) first. With padding, which is
+trailing, `schedule` lists the matrices in order of descending `sizes`; without, both are empty.
+"""
 
 from typing import Any
 
@@ -6,23 +10,32 @@ import numpy as np
 
 from anyeig_backends.cpu.kernels.compiler import step
 from anyeig_backends.cpu.kernels.simd import (
+    HAS_AVX512,
     VECTOR_BYTES,
     Grid,
     Lanes,
     Line,
+    as_grid,
+    as_real,
     gather,
     lane_count,
+    prefetch,
+    rows_from,
     scatter,
     set_lane,
     where,
 )
 
+MEMBERS, STARTS, SPANS, AHEAD = range(4)  # the rows of `integers`
 _SPILL = 8  # vectors that `gather` may touch past the end of a row
+_LARGEST_FETCH = 2**18  # bytes: a quarter of a second-level cache
+_LARGEST_TINY = 16  # the order up to which double width was faster, on Zen 5
 
 
-def lanes_for(dtype: np.dtype[Any]) -> int:
-    """Return how many matrices make a group."""
-    return VECTOR_BYTES * 8 // np.finfo(dtype).bits
+def lanes_for(dtype: np.dtype[Any], n: int = 2 * _LARGEST_TINY) -> int:
+    """Return how many matrices of order n make a group."""
+    is_tiny = HAS_AVX512 and n <= _LARGEST_TINY and dtype.kind == "f"
+    return (1 + is_tiny) * VECTOR_BYTES * 8 // np.finfo(dtype).bits
 
 
 @step
@@ -31,44 +44,64 @@ def row_length(n: int) -> int:
     return (n + 1) | 1
 
 
-def scratch(dtype: np.dtype[Any], n: int, rows: int) -> Any:
-    """Allocate aligned memory for `as_grid`."""
-    size = (rows * row_length.py_func(n) + _SPILL) * lanes_for(dtype) * dtype.itemsize
+def workspace(dtype: np.dtype[Any], n: int, rows: int, lanes: int) -> tuple[Any, Any]:
+    """Allocate the `memory` and the `integers` of one thread."""
+    size = ((rows + 1) * row_length.py_func(n) + _SPILL) * lanes * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype)
+    memory = raw[-raw.ctypes.data % 64 :][:size].view(dtype)
+    return memory[:, None] if lanes > lanes_for(dtype) else memory, np.zeros((4, 64), np.int64)
 
 
 @step
-def locate(starts: Any, members: Any, array: Any, like: Grid) -> None:
+def begin_group(
+    first: int, stop: int, memory: Any, integers: Any, schedule: Any, sizes: Any, order: int
+) -> tuple[Grid, int, int, Lanes]:
+    """List the members. Return the scratch rows, and the largest, the smallest and each size."""
+    n = max(sizes[first], 1) if len(sizes) else order
+    lines, members = as_grid(memory, row_length(n)), integers[MEMBERS]
+    own = as_real(lines[0])
+    for lane in range(lane_count(own)):  # a short group repeats its last matrix
+        members[lane] = min(first + lane, stop - 1)
+    own[0], smallest = n, n
+    if len(sizes):
+        smallest = sizes[members[lane_count(own) - 1]]
+        for lane in range(lane_count(own)):
+            set_lane(own, 0, lane, sizes[members[lane]])
+            members[lane] = schedule[members[lane]]
+    return rows_from(lines, 1), n, smallest, own[0]
+
+
+@step
+def locate(integers: Any, array: Any, like: Grid) -> None:
     """Find each member in a stack. A stack of one is shared by all."""
-    stride = array.size // len(array) if len(array) > 1 else 0
+    stride, starts = array.size // len(array) if len(array) > 1 else 0, integers[STARTS]
     for lane in range(lane_count(like)):
-        starts[lane] = members[lane] * stride
+        starts[lane] = integers[MEMBERS, lane] * stride
 
 
 @step
-def load(x: Grid, array: Any, members: Any, starts: Any, rows: int, n: int) -> None:
+def load(x: Grid, array: Any, integers: Any, rows: int, n: int) -> None:
     """Read the top left corner of each member of a three-dimensional stack."""
-    locate(starts, members, array, x)
+    locate(integers, array, x)
     for i in range(rows):
-        gather(x[i], array, starts, i * array.shape[2], n)
+        gather(x[i], array, integers[STARTS], i * array.shape[2], n)
 
 
 @step
-def load_diagonal(line: Line, array: Any, members: Any, n: int) -> None:
+def load_diagonal(line: Line, array: Any, integers: Any, n: int) -> None:
     """Read the real part of each member's diagonal."""
     for lane in range(lane_count(line)):
-        member = members[lane] if len(array) > 1 else 0
+        member = integers[MEMBERS, lane] if len(array) > 1 else 0
         for i in range(n):
             set_lane(line, i, lane, array[member, i, i].real)
 
 
 @step
-def store(x: Grid, array: Any, members: Any, starts: Any, rows: int, n: int) -> None:
+def store(x: Grid, array: Any, integers: Any, rows: int, n: int) -> None:
     """Undo `load`."""
-    locate(starts, members, array, x)
+    locate(integers, array, x)
     for i in range(rows):
-        scatter(x[i], array, starts, i * array.shape[2], n)
+        scatter(x[i], array, integers[STARTS], i * array.shape[2], n)
 
 
 @step
@@ -79,3 +112,27 @@ def clear_padding(x: Grid, n: int, smallest: int, sizes: Lanes, diagonal: float)
         for j in range(i):
             x[i, j], x[j, i] = where(is_real, x[i, j], 0.0), where(is_real, x[j, i], 0.0)
         x[i, i] = where(is_real, x[i, i], diagonal)
+
+
+@step
+def aim_ahead(integers: Any, stream: int, array: Any, first: int, like: Grid) -> None:
+    """Point one of three streams at the group of an unpadded stack that starts at `first`."""
+    ahead, row = integers[AHEAD], lane_count(like) * array.strides[1]
+    ahead[stream] = np.int64(array.ctypes.data) + first * array.strides[0]
+    ahead[3 + stream] = row if len(array) > first and row * array.shape[1] < _LARGEST_FETCH else 0
+    ahead[6] = array.shape[1]
+
+
+@step
+def fetch_ahead(integers: Any, like: Any) -> None:
+    """Prefetch one n-th of each stream's group, until none is left.
+
+    Call it between stretches of arithmetic: the processor cannot foresee a group's scattered reads.
+    """
+    ahead = integers[AHEAD]
+    if ahead[6] > 0:
+        ahead[6] -= 1
+        for stream in range(3):
+            for offset in range(0, ahead[3 + stream], 64):
+                prefetch(like, ahead[stream] + offset)
+            ahead[stream] += ahead[3 + stream]

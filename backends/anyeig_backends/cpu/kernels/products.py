@@ -1,14 +1,17 @@
 """Matrix products and the inverse Cholesky factor, on lanes."""
 
+from typing import Any
+
 from anyeig_backends.cpu.kernels.compiler import step
+from anyeig_backends.cpu.kernels.groups import fetch_ahead
 from anyeig_backends.cpu.kernels.simd import (
-    STRIP,
     Grid,
     abs_squared,
     conj,
     real,
     sqrt,
     strip,
+    strip_depth,
     transpose,
 )
 
@@ -16,11 +19,15 @@ FULL, UPPER, LOWER = 0, 1, 2
 
 
 @step
-def multiply(out: Grid, x: Grid, y: Grid, n: int, y_shape: int, out_shape: int) -> None:
+def multiply(
+    out: Grid, x: Grid, y: Grid, n: int, y_shape: int, out_shape: int, integers: Any
+) -> None:
     """Set out = x y, reading only the `y_shape` of y. A LOWER `out_shape` skips the rest of out."""
-    for top in range(0, n, STRIP):
+    for top in range(0, n, strip_depth(x)):
+        for _ in range(strip_depth(x)):
+            fetch_ahead(integers, x)
         left, result = strip(x, top, n), strip(out, top, n)
-        for j in range(min(top + STRIP, n) if out_shape == LOWER else n):
+        for j in range(min(top + strip_depth(x), n) if out_shape == LOWER else n):
             column = transpose(y)[j]
             start = j if y_shape == LOWER else 0
             total = left[start] * column[start]

@@ -1,7 +1,7 @@
 """The vector types that kernels are written in, and all of the LLVM code behind them.
 
 `Lanes` is one real or complex number from each of several matrices. A `Line` is a vector of
-those and a `Grid` a matrix. A strip is `STRIP` rows of a grid that move together: it is a `Line`
+those and a `Grid` a matrix. A strip is a few rows of a grid that move together: it is a `Line`
 too, and its elements are `Lanes` of that depth, which broadcast against those of depth one.
 """
 
@@ -18,12 +18,11 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import lower_builtin, models, register_model
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-_HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX512 = "+avx512f" in _FEATURES
 
 # Two registers of AVX-512 or AVX2, or four of NEON: independent chains hide the latency of the
-# QL recurrence, and a strip still fits the register file.
-VECTOR_BYTES = 128 if _HAS_AVX512 else 64
-STRIP = 4
+# QL recurrence, and a strip still fits the register file. Tiny matrices take twice as many.
+VECTOR_BYTES = 128 if HAS_AVX512 else 64
 _TILE = 8
 
 _I1, _I32, _I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
@@ -31,14 +30,17 @@ Rows = list[list[Any]]  # LLVM vectors: for each row of a strip, the real and an
 
 
 class _Vectors(types.Type):
-    def __init__(self, bits: int, parts: int = 1, depth: int = 1, conjugated: bool = False) -> None:
-        self.bits, self.parts, self.depth = bits, parts, depth
+    def __init__(
+        self, bits: int, width: int, parts: int = 1, depth: int = 1, conjugated: bool = False
+    ) -> None:
+        self.bits, self.width, self.parts, self.depth = bits, width, parts, depth
         self.conjugated = conjugated and parts == 2
-        super().__init__(f"{type(self).__name__}({bits}, {parts}, {depth}, {self.conjugated})")
+        fields = bits, width, parts, depth, self.conjugated
+        super().__init__(f"{type(self).__name__}{fields}")
 
     @property
-    def width(self) -> int:
-        return VECTOR_BYTES * 8 // self.bits
+    def strip_depth(self) -> int:
+        return 4 if HAS_AVX512 and self.bits * self.width == 8 * VECTOR_BYTES else 2
 
     @property
     def scalar(self) -> Any:
@@ -99,6 +101,13 @@ class _Code:
 
     def shuffle(self, x: Any, y: Any, picks: Sequence[int]) -> Any:
         return self.ir.shuffle_vector(x, y, ir.VectorType(_I32, len(picks))(list(picks)))
+
+    def concat(self, pieces: list[Any]) -> Any:
+        while len(pieces) > 1:
+            picks = range(2 * pieces[0].type.count)
+            pairs = zip(pieces[::2], pieces[1::2], strict=True)
+            pieces = [self.shuffle(x, y, picks) for x, y in pairs]
+        return pieces[0]
 
     def call(self, name: str, result: Any, *args: Any) -> Any:
         kind = ir.FunctionType(result, [x.type for x in args])
@@ -188,12 +197,14 @@ def _joined(*args: Any) -> Lanes | None:
     lanes = [t for t in args if isinstance(t, Lanes)]
     if not lanes:
         return None
-    return Lanes(lanes[0].bits, max(t.parts for t in lanes), max(t.depth for t in lanes))
+    return Lanes(
+        lanes[0].bits, lanes[0].width, max(t.parts for t in lanes), max(t.depth for t in lanes)
+    )
 
 
 def _real(*args: Any) -> Lanes | None:
     joined = _joined(*args)
-    return joined and Lanes(joined.bits, 1, joined.depth)
+    return joined and Lanes(joined.bits, joined.width, 1, joined.depth)
 
 
 def _elementwise(*functions: Any, result: Callable[..., Any] = _joined, arity: int = 1) -> Any:
@@ -250,6 +261,9 @@ def _largest_part(code: _Code, x: list[Any]) -> list[Any]:
     return moduli if len(x) == 1 else [code.larger(*moduli)]
 
 
+abs = abs  # with it, this module serves the core's formulas as their namespace `xp`
+
+
 @_elementwise()
 def conj(code: _Code, x: list[Any]) -> list[Any]:
     return code.conjugate(x)
@@ -294,17 +308,17 @@ def sqrt(code: _Code, x: list[Any]) -> list[Any]:
 @_elementwise()
 def inverse_sqrt(code: _Code, x: list[Any]) -> list[Any]:
     """Return 1/sqrt(x) for normal positive x, to within an ulp or so."""
-    if not _HAS_AVX512:
+    if not HAS_AVX512:
         return [code.ir.fdiv(code.constant(1.0), code.math("sqrt", *x))]
     # The divider is the bottleneck of a QL sweep. Refine the 14-bit estimate y by the series
     # of y/sqrt(1 − h), where h = 1 − x y².
-    half, kind = code.like.width // 2, "ps" if code.like.bits == 32 else "pd"
+    count, kind = (16, "ps") if code.like.bits == 32 else (8, "pd")
     estimates = []
-    for start in (0, half):
-        part = code.shuffle(x[0], x[0], range(start, start + half))
+    for start in range(0, code.like.width, count):
+        part = code.shuffle(x[0], x[0], range(start, start + count))
         name = f"llvm.x86.avx512.rsqrt14.{kind}.512"
-        estimates.append(code.call(name, part.type, part, part, ir.IntType(half)(-1)))
-    y = code.shuffle(estimates[0], estimates[1], range(2 * half))
+        estimates.append(code.call(name, part.type, part, part, ir.IntType(count)(-1)))
+    y = code.concat(estimates)
     h = code.sub(code.constant(1.0), code.mul(code.mul(x[0], y), y))
     series = code.constant(1 / 2)
     if code.like.bits == 64:
@@ -317,6 +331,11 @@ def inverse_sqrt(code: _Code, x: list[Any]) -> list[Any]:
 def maximum(code: _Code, x: list[Any], y: list[Any]) -> list[Any]:
     """Return the larger of two real numbers, or y if either is NaN."""
     return [code.larger(*x, *y)]
+
+
+@_elementwise()
+def minimum(code: _Code, x: list[Any], y: list[Any]) -> list[Any]:
+    return [code.ir.select(code.ir.fcmp_ordered("<", *x, *y), *x, *y)]
 
 
 @_elementwise()
@@ -333,12 +352,12 @@ def full_like(code: _Code, sig: Any, _: Any, value: Any) -> Any:
     return code.pack(sig.return_type, code.unpack(sig.args[1], value, sig.return_type.depth))
 
 
-@_define(lambda like: Lanes(like.bits))
+@_define(lambda like: Lanes(like.bits, like.width))
 def epsilon(code: _Code, sig: Any, _: Any) -> Any:
     return code.pack(sig.return_type, [[code.constant(float(_finfo(code.like).eps))]])
 
 
-@_define(lambda like: Lanes(like.bits))
+@_define(lambda like: Lanes(like.bits, like.width))
 def smallest_normal(code: _Code, sig: Any, _: Any) -> Any:
     return code.pack(sig.return_type, [[code.constant(float(_finfo(code.like).smallest_normal))]])
 
@@ -351,7 +370,7 @@ def _finfo(like: _Vectors) -> Any:
 
 
 def _compare(function: Any, predicate: str) -> None:
-    @_define(lambda *args: (t := _joined(*args)) and Mask(t.bits), function, arity=2)
+    @_define(lambda *args: (t := _joined(*args)) and Mask(t.bits, t.width), function, arity=2)
     def _(code: _Code, sig: Any, *values: Any) -> Any:
         ((x,),), ((y,),) = (code.unpack(t, v, 1) for t, v in zip(sig.args, values, strict=True))
         return code.ir.fcmp_ordered(predicate, x, y)
@@ -382,7 +401,7 @@ def _invert(code: _Code, sig: Any, x: Any) -> Any:
     return code.ir.not_(x)
 
 
-@_define(lambda mask, x, y: _joined(Lanes(mask.bits), x, y))
+@_define(lambda mask, x, y: _joined(Lanes(mask.bits, mask.width), x, y))
 def where(code: _Code, sig: Any, mask: Any, x: Any, y: Any) -> Any:
     t = sig.return_type
     x, y = code.unpack(sig.args[1], x, t.depth), code.unpack(sig.args[2], y, t.depth)
@@ -405,9 +424,10 @@ def bits_of(code: _Code, sig: Any, mask: Any) -> Any:
 # Memory
 
 
-def _layout(array: Any) -> tuple[int, int]:
+def _layout(array: Any) -> tuple[int, int, int]:
     parts = 2 if isinstance(array.dtype, types.Complex) else 1
-    return array.dtype.bitwidth // parts, parts
+    bits = array.dtype.bitwidth // parts
+    return bits, array.ndim * VECTOR_BYTES * 8 // bits, parts
 
 
 def _data(code: _Code, t: Any, array: Any) -> Any:
@@ -416,13 +436,16 @@ def _data(code: _Code, t: Any, array: Any) -> Any:
 
 @_define(lambda array, _: Grid(*_layout(array)))
 def as_grid(code: _Code, sig: Any, array: Any, columns: Any) -> Any:
-    """View aligned scratch memory as rows of `columns` lanes."""
+    """View aligned scratch memory as rows of `columns` lanes.
+
+    The width must be part of a type: memory with a second axis holds lanes of double width.
+    """
     t = sig.return_type
     start = code.ir.bitcast(_data(code, sig.args[0], array), t.vector.as_pointer())
     return code.record(t, [start, code.ir.mul(columns, _I64(t.parts)), _I64(t.parts)])
 
 
-@_define(lambda t: type(t)(t.bits))
+@_define(lambda t: type(t)(t.bits, t.width))
 def as_real(code: _Code, sig: Any, view: Any) -> Any:
     """Reuse the memory of a contiguous line or grid for real numbers."""
     return code.record(sig.return_type, [*code.fields(view)[:-1], _I64(1)])
@@ -434,7 +457,7 @@ def transpose(code: _Code, sig: Any, grid: Any) -> Any:
     return code.record(sig.return_type, [start, across, down])
 
 
-@_define(lambda t: Grid(t.bits, t.parts, 1, not t.conjugated))
+@_define(lambda t: Grid(t.bits, t.width, t.parts, 1, not t.conjugated))
 def adjoint(code: _Code, sig: Any, grid: Any) -> Any:
     return transpose(code, sig, grid)
 
@@ -445,12 +468,12 @@ def rows_from(code: _Code, sig: Any, grid: Any, top: Any) -> Any:
     return code.record(sig.return_type, [_step(code, start, top, down), down, across])
 
 
-@_define(lambda t, *_: Line(t.bits, t.parts, STRIP, t.conjugated))
+@_define(lambda t, *_: Line(t.bits, t.width, t.parts, t.strip_depth, t.conjugated))
 def strip(code: _Code, sig: Any, grid: Any, top: Any, end: Any) -> Any:
     """Return the rows from `top` on. Past `end` the last row repeats, which does no harm."""
     start, down, across = code.fields(grid)
     last = code.ir.sub(end, _I64(1))
-    rows = [code.ir.add(top, _I64(i)) for i in range(STRIP)]
+    rows = [code.ir.add(top, _I64(i)) for i in range(code.like.strip_depth)]
     rows = [code.ir.select(code.ir.icmp_signed("<", row, last), row, last) for row in rows]
     return code.record(sig.return_type, [*(_step(code, start, r, down) for r in rows), across])
 
@@ -461,8 +484,8 @@ def _step(code: _Code, pointer: Any, index: Any, stride: Any) -> Any:
 
 def _item_type(t: Any, index: Any) -> Any:
     if isinstance(t, Grid) and isinstance(index, types.Integer):
-        return Line(t.bits, t.parts, 1, t.conjugated)
-    return Lanes(t.bits, t.parts, t.depth) if isinstance(t, (Grid, Line)) else None
+        return Line(t.bits, t.width, t.parts, 1, t.conjugated)
+    return Lanes(t.bits, t.width, t.parts, t.depth) if isinstance(t, (Grid, Line)) else None
 
 
 def _addresses(code: _Code, t: Any, view: Any, index: Any) -> Rows:
@@ -516,6 +539,17 @@ def set_lane(code: _Code, sig: Any, line: Any, index: Any, lane: Any, value: Any
 @_define(lambda _: types.int64)
 def lane_count(code: _Code, sig: Any, _: Any) -> Any:
     return _I64(code.like.width)
+
+
+@_define(lambda _: types.int64)
+def strip_depth(code: _Code, sig: Any, _: Any) -> Any:
+    return _I64(code.like.strip_depth)
+
+
+@_define(lambda _: types.int64)
+def part_count(code: _Code, sig: Any, _: Any) -> Any:
+    """Return 1 for real numbers and 2 for complex ones."""
+    return _I64(code.like.parts)
 
 
 # Moving rows between arrays and lanes
@@ -575,11 +609,7 @@ def gather(code: _Code, sig: Any, *args: Any) -> None:
                 code.call(_masked(code, "load"), zero.type, lane_address(k), _I32(1), mask, zero)
                 for k in range(i, code.like.width, _TILE)
             ]
-            while len(pieces) > 1:
-                picks = range(2 * pieces[0].type.count)
-                pairs = zip(pieces[::2], pieces[1::2], strict=True)
-                pieces = [code.shuffle(x, y, picks) for x, y in pairs]
-            columns += pieces
+            columns.append(code.concat(pieces))
         for i, vector in enumerate(_transpose_tiles(code, columns)):
             code.ir.store(vector, code.ir.gep(vectors, [_I64(i)]), align=64)
 
@@ -599,6 +629,13 @@ def scatter(code: _Code, sig: Any, *args: Any) -> None:
                 code.call(_masked(code, "store"), ir.VoidType(), piece, address, _I32(1), mask)
 
     _each_tile(code, sig, args, move)
+
+
+@_define(lambda *_: types.none)
+def prefetch(code: _Code, sig: Any, _: Any, address: Any) -> None:
+    """Ask for a cache line. Any address is safe."""
+    pointer = code.ir.inttoptr(address, ir.IntType(8).as_pointer())
+    code.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
 
 
 @_define(lambda *_: types.boolean)

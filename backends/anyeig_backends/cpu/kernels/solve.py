@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from anyeig._phase import TIE_RATIO
 from anyeig_backends.cpu.kernels.compiler import kernel, step
 from anyeig_backends.cpu.kernels.groups import (
+    MEMBERS,
+    STARTS,
+    aim_ahead,
+    begin_group,
     clear_padding,
     load,
     load_diagonal,
-    row_length,
-    scratch,
 )
+from anyeig_backends.cpu.kernels.phase import fix_phase
 from anyeig_backends.cpu.kernels.products import FULL, LOWER, UPPER, invert_cholesky, multiply
 from anyeig_backends.cpu.kernels.simd import (
     Grid,
@@ -38,8 +40,6 @@ from anyeig_backends.cpu.kernels.simd import (
     real,
     rows_from,
     scatter,
-    set_lane,
-    sign,
     smallest_normal,
     transpose,
     where,
@@ -60,9 +60,8 @@ _WORKING_SIZE = 2.0**50
 _LINES = 7 + 2 * LOGGED_SWEEPS
 
 
-def workspace(dtype: np.dtype[Any], n: int, generalised: bool) -> tuple[Any, Any]:
-    """Allocate what one thread needs."""
-    return scratch(dtype, n, _LINES + (3 if generalised else 2) * n), np.empty((3, 64), np.int64)
+def scratch_rows(n: int, generalised: bool) -> int:
+    return _LINES + (3 if generalised else 2) * n
 
 
 @step
@@ -121,23 +120,6 @@ def normalize(x: Grid, n: int, size: Lanes) -> Lanes:
 
 
 @step
-def fix_phase(row: Line, n: int) -> Mask:
-    """Apply the rule of `anyeig._phase`. Return the lanes in which it could not be applied."""
-    largest = abs_squared(row[0])
-    for j in range(1, n):
-        largest = maximum(abs_squared(row[j]), largest)
-    threshold, pivot, place = largest * TIE_RATIO**2, row[0], largest
-    for j in range(n - 1, -1, -1):
-        is_tied = abs_squared(row[j]) >= threshold
-        pivot, place = where(is_tied, row[j], pivot), where(is_tied, j, place)
-    phase = conj(sign(pivot))
-    for j in range(n):
-        x = row[j] * phase
-        row[j] = where(place == j, real(x), x)
-    return ~((largest * 0.0 == 0.0) & (largest > smallest_normal(row)))
-
-
-@step
 def rank_values(d: Line, n: int, sizes: Lanes, ranks: Line) -> None:
     """Count each eigenvalue's place in ascending order. Ghosts keep their own."""
     for i in range(n):
@@ -173,12 +155,12 @@ def solve_groups(
     stop: int,
     memory: Any,
     integers: Any,
+    schedule: Any,
+    sizes: Any,
     a: Any,
     b: Any,
     metric: Any,
     kind: int,
-    schedule: Any,
-    sizes: Any,
     noise: float,
     singular_limit: float,
     growth_limit: float,
@@ -188,41 +170,31 @@ def solve_groups(
 ) -> None:
     """Solve matrices start to stop. `v` gets the vectors as rows, unless it is empty.
 
-    `metric` is b or its inverse factor, as `kind` says. With padding, which is trailing,
-    `schedule` lists the matrices in order of descending `sizes`; without, both are empty.
+    `metric` is b or its inverse factor, as `kind` says.
     """
-    members, starts, spans = integers[0], integers[1], integers[2]
-    width, vectors = lane_count(as_grid(memory, 0)), v.size > 0
+    members, width, vectors = integers[MEMBERS], lane_count(as_grid(memory, 0)), v.size > 0
     norm = condition = full_like(as_real(as_grid(memory, 0))[0, 0], 0.0)
     for first in range(start, stop, width):
-        count = min(width, stop - first)
-        n = max(sizes[first], 1) if len(sizes) else w.shape[1]
-        lines = as_grid(memory, row_length(n))
-        d, e, ranks, own = (
-            as_real(lines[0]),
-            as_real(lines[1]),
-            as_real(lines[2]),
-            as_real(lines[3]),
+        lines, n, smallest, own = begin_group(
+            first, stop, memory, integers, schedule, sizes, w.shape[1]
         )
-        log, c = as_real(rows_from(lines, 7)), rows_from(lines, _LINES)
+        d, e, ranks = as_real(lines[0]), as_real(lines[1]), as_real(lines[2])
+        log, c = as_real(rows_from(lines, 6)), rows_from(lines, _LINES)
         z, basis = rows_from(c, n), rows_from(c, 2 * n)
-        for lane in range(width):  # a short group repeats its last matrix
-            members[lane] = min(first + lane, stop - 1)
-        own[0], smallest = n, n
-        if len(sizes):
-            smallest = sizes[first + count - 1]
-            for lane in range(width):
-                set_lane(own, 0, lane, sizes[members[lane]])
-                members[lane] = schedule[members[lane]]
+        if not len(sizes):
+            aim_ahead(integers, 0, a, first + width, c)
+            aim_ahead(integers, 1, v, first, c)
+            if metric is not None:
+                aim_ahead(integers, 2, metric, first + width, c)
 
-        load(c, a, members, starts, n, n)
-        clear_padding(c, n, smallest, own[0], 0.0)
+        load(c, a, integers, n, n)
+        clear_padding(c, n, smallest, own, 0.0)
         a_size, asymmetric = symmetrize(c, n, noise)
         size, unsolved = a_size, ~(a_size >= 0.0)
         if metric is not None:
             if first == start or kind == MATRIX or len(metric) > 1 or len(sizes):
-                load(basis, metric, members, starts, n, n)
-                clear_padding(basis, n, smallest, own[0], 1.0)
+                load(basis, metric, integers, n, n)
+                clear_padding(basis, n, smallest, own, 1.0)
                 if kind == MATRIX:
                     size, b_asymmetric = symmetrize(basis, n, noise)
                     asymmetric |= b_asymmetric
@@ -230,23 +202,23 @@ def solve_groups(
                         d[i] = real(basis[i, i])
                     invert_cholesky(adjoint(basis), n)
                 else:
-                    load_diagonal(d, b, members, n)
-                norm, condition = measure_metric(basis, kind, d, n, own[0])
+                    load_diagonal(d, b, integers, n)
+                norm, condition = measure_metric(basis, kind, d, n, own)
             if kind == MATRIX:
                 unsolved |= ~(condition + size * 0.0 < singular_limit)
             shape = FULL if kind == FULL_BASIS else UPPER
-            multiply(z, c, basis, n, shape, np.int64(FULL))
-            multiply(c, adjoint(z), basis, n, shape, np.int64(LOWER))
+            multiply(z, c, basis, n, shape, np.int64(FULL), integers)
+            multiply(c, adjoint(z), basis, n, shape, np.int64(LOWER), integers)
             size = largest_entry(c, n)
             unsolved |= ~(size >= 0.0)
 
         unit = normalize(c, n, size)
         negligible = epsilon(c) * epsilon(c) * _WORKING_SIZE * (size / unit)
         was_flushing = flush_subnormals(c, True)
-        tridiagonalize(c, n, negligible, d, e, lines[4], lines[5], lines[6])
+        tridiagonalize(c, n, negligible, d, e, lines[3], lines[4], lines[5])
         if vectors:
-            accumulate_reflectors(c, lines[4], n, z)
-        unsolved |= diagonalize(d, e, n, negligible, z, vectors, log, spans)
+            accumulate_reflectors(c, lines[3], n, z)
+        unsolved |= diagonalize(d, e, n, negligible, z, vectors, log, integers)
         flush_subnormals(c, was_flushing)
 
         radius = full_like(size, 0.0)
@@ -258,14 +230,14 @@ def solve_groups(
         if vectors:
             if metric is not None:
                 shape = FULL if kind == FULL_BASIS else LOWER
-                multiply(c, z, transpose(basis), n, shape, np.int64(FULL))
+                multiply(c, z, transpose(basis), n, shape, np.int64(FULL), integers)
                 z = c
             for i in range(n):
                 unsolved |= fix_phase(z[i], n)
-        rank_values(d, n, own[0], ranks)
-        store_pairs(d, z, ranks, n, members, starts, w, v)
+        rank_values(d, n, own, ranks)
+        store_pairs(d, z, ranks, n, members, integers[STARTS], w, v)
         if bits_of(asymmetric | inexact | unsolved):
             doubts = where(asymmetric, ASYMMETRIC, 0) + where(inexact, ILL_CONDITIONED, 0)
             e[0] = where(unsolved, UNSOLVED, doubts)
-            for lane in range(count):
+            for lane in range(min(width, stop - first)):
                 flags[members[lane]] = get_lane(e, 0, lane)

@@ -6,24 +6,30 @@ large entries. No lane's arithmetic depends on its neighbours. Vectors are held 
 
 from typing import Any
 
-from anyeig_backends.cpu.kernels.compiler import step
+from anyeig_backends.cpu.kernels.compiler import inline, step
+from anyeig_backends.cpu.kernels.groups import SPANS, fetch_ahead
 from anyeig_backends.cpu.kernels.simd import (
-    STRIP,
     Grid,
     Lanes,
     Line,
     abs_squared,
+    as_real,
     bits_of,
     conj,
     epsilon,
     full_like,
     imag,
     inverse_sqrt,
+    minimum,
+    part_count,
+    power_of_two,
     real,
+    rows_from,
     sign,
     smallest_normal,
     sqrt,
     strip,
+    strip_depth,
     transpose,
     where,
 )
@@ -94,8 +100,8 @@ def tridiagonalize(
 @step
 def accumulate_reflectors(a: Grid, tau: Line, n: int, z: Grid) -> None:
     """Set row j of z to column j of the product of the reflectors."""
-    for top in range(0, n, STRIP):
-        for i in range(top, min(top + STRIP, n)):
+    for top in range(0, n, strip_depth(z)):
+        for i in range(top, min(top + strip_depth(z), n)):
             for j in range(n):
                 z[i, j] = 0.0
             z[i, i] = 1.0
@@ -131,11 +137,17 @@ def deflate(d: Line, e: Line, lo: int, hi: int, negligible: Lanes) -> tuple[int,
 
 
 @step
-def ql_sweep(d: Line, e: Line, lo: int, hi: int, shift: Lanes, cosines: Line, sines: Line) -> None:
-    """Chase a bulge from row hi up to row lo. It starts afresh above each zero coupling."""
+def ql_sweep(
+    d: Line, e: Line, lo: int, hi: int, shift: Lanes, vectors: bool, scales: Line, log: Grid
+) -> Lanes:
+    """Chase a bulge from row hi up to row lo. It starts afresh above each zero coupling.
+
+    Vector k is scales[k] times row k of z, so that a rotation of the rows needs no cosine, and
+    half the arithmetic (fast Givens). Log its two factors, and return the smallest scale.
+    """
     zero = full_like(shift, 0.0)
     x, c, s, below = zero, zero + 1.0, zero, d[hi]
-    fresh = zero == zero
+    fresh, scale_below, smallest = zero == zero, scales[hi], c
     for k in range(hi - 1, lo - 1, -1):
         original = e[k]
         x, bulge = where(fresh, below - shift, x), where(fresh, original, s * original)
@@ -145,45 +157,91 @@ def ql_sweep(d: Line, e: Line, lo: int, hi: int, shift: Lanes, cosines: Line, si
         inverse = inverse_sqrt(square)
         c, s = where(turns, x * inverse, 1.0), where(turns, bulge * inverse, 0.0)
         e[k + 1] = where(fresh, 0.0, where(turns, square * inverse, x))
-        cosines[k], sines[k] = c, s
         mixed = (d[k] - below) * s + c * (coupling + coupling)
         d[k + 1] = below + s * mixed
         below = d[k] - s * mixed
         x = c * mixed - coupling
         fresh = original == 0.0
-    d[lo], e[lo] = below, x
+        if vectors:
+            # A small cosine costs range and no accuracy. One below rounding is raised to that.
+            cosine = where(abs(c) > epsilon(d) * 0.25, c, epsilon(d) * 0.25)
+            scale, finished = scales[k], cosine * scale_below
+            ratio = s / (finished * scale)
+            log[0, k], log[1, k] = ratio * scale * scale, ratio * scale_below * scale_below
+            scales[k + 1], scale_below = finished, cosine * scale
+            smallest = minimum(abs(finished), smallest)
+    d[lo], e[lo], scales[lo] = below, x, scale_below
+    return minimum(abs(scale_below), smallest)
 
 
 @step
-def rotate_vectors(z: Grid, n: int, log: Grid, spans: Any, sweeps: int) -> None:
-    """Apply the logged rotations to the rows of z."""
-    for left in range(0, n, STRIP):
-        rows = strip(transpose(z), left, n)
-        for sweep in range(sweeps):
-            lo, hi = spans[2 * sweep], spans[2 * sweep + 1]
-            cosines, sines = log[2 * sweep], log[2 * sweep + 1]
-            below = rows[hi]
-            for k in range(hi - 1, lo - 1, -1):
-                c, s, above = cosines[k], sines[k], rows[k]
-                rows[k + 1] = c * below + s * above
-                below = c * above - s * below
-            rows[lo] = below
+def rotate_vectors(z: Grid, columns: int, log: Grid, spans: Any, sweeps: int) -> None:
+    """Apply the logged rotations to the rows of a real z, two sweeps in each pass."""
+    for sweep in range(1, sweeps + 1, 2):  # pad each second sweep to the span of the first
+        lo, hi = spans[2 * sweep - 2], spans[2 * sweep - 1]
+        own_lo, own_hi = (spans[2 * sweep], spans[2 * sweep + 1]) if sweep < sweeps else (hi, hi)
+        for k in range(lo, own_lo):
+            log[2 * sweep, k], log[2 * sweep + 1, k] = 0.0, 0.0
+        for k in range(own_hi, hi):
+            log[2 * sweep, k], log[2 * sweep + 1, k] = 0.0, 0.0
+    for left in range(0, columns, strip_depth(z)):
+        rows = strip(transpose(z), left, columns)
+        for sweep in range(0, sweeps, 2):
+            lo, hi, factors = spans[2 * sweep], spans[2 * sweep + 1], rows_from(log, 2 * sweep)
+            second, first = rotate(rows[hi], rows[hi - 1], factors[0, hi - 1], factors[1, hi - 1])
+            for k in range(hi - 2, lo - 1, -1):
+                between, first = rotate(first, rows[k], factors[0, k], factors[1, k])
+                rows[k + 2], second = rotate(second, between, factors[2, k + 1], factors[3, k + 1])
+            rows[lo + 1], rows[lo] = rotate(second, first, factors[2, lo], factors[3, lo])
+
+
+@inline
+def rotate(below: Lanes, above: Lanes, downward: Lanes, upward: Lanes) -> tuple[Lanes, Lanes]:
+    return below + downward * above, above - upward * below
+
+
+@step
+def restore_range(z: Grid, n: int, scales: Line) -> None:
+    """Move powers of two from the scales to the rows. That is exact, so no lane can tell when."""
+    for i in range(n):
+        if bits_of(abs(scales[i]) < smallest_scale(z) * 1024.0):
+            unit, row = power_of_two(abs(scales[i])), z[i]
+            scales[i] = scales[i] / unit
+            for j in range(n):
+                row[j] = row[j] * unit
+
+
+@step
+def smallest_scale(like: Grid) -> Lanes:
+    """Return the least scale from which one more sweep cannot underflow."""
+    return sqrt(smallest_normal(like)) * 64.0 / epsilon(like)
 
 
 @step
 def diagonalize(
-    d: Line, e: Line, n: int, negligible: Lanes, z: Grid, vectors: bool, log: Grid, spans: Any
+    d: Line, e: Line, n: int, negligible: Lanes, z: Grid, vectors: bool, log: Grid, integers: Any
 ) -> Any:
     """Turn d into the eigenvalues, and z with it. Return the lanes that did not converge."""
-    lo, hi, logged = 0, n - 1, 0
+    lo, hi, logged, spans = 0, n - 1, 0, integers[SPANS]
+    scales, is_small = log[2 * LOGGED_SWEEPS], False
+    for i in range(n):
+        scales[i] = 1.0
     for _ in range(_SWEEPS_PER_VALUE * n):
+        fetch_ahead(integers, d)
         lo, hi, shift = deflate(d, e, lo, hi, negligible)
-        if vectors and (lo >= hi or logged == LOGGED_SWEEPS):
-            rotate_vectors(z, n, log, spans, logged)
+        if vectors and (lo >= hi or logged == LOGGED_SWEEPS or is_small):
+            rotate_vectors(as_real(z), n * part_count(z), log, spans, logged)
+            logged = 0
+            if is_small:
+                restore_range(z, n, scales)
         if lo >= hi:
+            for i in range(n if vectors else 0):
+                row, scale = z[i], scales[i]
+                for j in range(n):
+                    row[j] = row[j] * scale
             return negligible < 0.0
-        logged %= LOGGED_SWEEPS
-        ql_sweep(d, e, lo, hi, shift, log[2 * logged], log[2 * logged + 1])
+        smallest = ql_sweep(d, e, lo, hi, shift, vectors, scales, rows_from(log, 2 * logged))
+        is_small = bits_of(smallest < smallest_scale(z)) != 0
         spans[2 * logged], spans[2 * logged + 1] = lo, hi
-        logged += 1
+        logged += vectors
     return negligible >= 0.0
