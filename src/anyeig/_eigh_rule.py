@@ -45,6 +45,7 @@ class EighRule(NamedTuple):
     vectors: bool = True
     b_varies: bool = True
     may_wait: bool = True
+    warns: bool = True
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
         a, b, basis, mask, factor = inputs
@@ -132,7 +133,7 @@ class EighRule(NamedTuple):
             broadening=self.broadening,
             b_varies=b_varies,
         )
-        if inexact:
+        if inexact and self.warns:
             _tie_warning.warn()
         return a_bar, b_bar, None, None, None
 

@@ -97,6 +97,8 @@ def raise_failure(
     backend: Backend, status: Array, names: tuple[str, str], batches: tuple[tuple[int, ...], ...]
 ) -> None:
     """Raise for the first matrix whose status is not OK, indexed within its own operand."""
+    if status.ndim == 0 and backend.is_readable(status) and int(status) == OK:
+        return
     index = first_failure(backend, status != OK)
     if index is None:
         return

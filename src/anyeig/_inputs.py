@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array, Backend, backend_of, default_backend, device
+from anyeig._matrix import epsilon
+from anyeig._matrix import is_complex as is_complex_array
 
 
 class Operands(NamedTuple):
@@ -21,6 +23,11 @@ def as_operands(**named: Any) -> Operands:
     """
     backend, like = _common_backend(named)
     xp = backend.xp
+    given_arrays = [x for x in named.values() if x is not None]
+    if len(given_arrays) == 1 and given_arrays[0] is like:  # the common case, in a few steps
+        dtype = like.dtype
+        if dtype == xp.float64 or dtype == xp.float32 or is_complex_array(xp, like):
+            return Operands(backend, list(named.values()), epsilon(xp, like))
     arrays: list[Array] = [
         None if x is None else to_array(backend, name, x, like) for name, x in named.items()
     ]
@@ -100,6 +107,8 @@ def as_mask(backend: Backend, mask: Any, like: Array) -> Array | None:
 
 def batch_shape(**batches: tuple[int, ...]) -> tuple[int, ...]:
     """Broadcast the batch shapes of named operands."""
+    if not any(map(len, batches.values())):
+        return ()
     rank = max(len(shape) for shape in batches.values())
     result = [1] * rank
     for shape in batches.values():

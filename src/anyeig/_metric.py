@@ -115,7 +115,7 @@ def _truncate(
 ) -> tuple[Subspace, Array, Array]:
     xp = backend.xp
     _, status = clean(backend, backend.detach(b), mask, tolerance, "b")
-    s, frame, _ = backend.apply(EighRule(), b, None, None, mask, None)
+    s, frame, _ = backend.apply(EighRule(warns=False), b, None, None, mask, None)
     s = backend.detach(s)
     cutoff = max(rcond, b.shape[-1] * epsilon(xp, b)) * xp.max(s, axis=-1, keepdims=True)
     kept = s > cutoff if mask is None else (s > cutoff) & real_pairs(xp, mask)
@@ -124,4 +124,5 @@ def _truncate(
     inner = to_basis(xp, frame, zero_padding(xp, b, mask))
     basis, inner_status = backend.apply(_FactorRule("chol", None), backend.detach(inner), kept)
     status = xp.where(status == errors.OK, inner_status, status)
-    return Subspace(frame, inner, kept), errors.blank(xp, status != errors.OK, basis), status
+    failed = status != errors.OK  # such a matrix must not pass for one of ghosts alone
+    return Subspace(frame, inner, kept | failed[..., None]), errors.blank(xp, failed, basis), status

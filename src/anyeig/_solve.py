@@ -12,13 +12,13 @@ from anyeig._backend import Array, Backend
 from anyeig._checks import clean
 from anyeig._matrix import (
     adjoint,
+    assemble,
     diagonal,
     epsilon,
     hermitian_part,
     identity,
     largest_entry,
     may_hold,
-    recompose,
     select,
     to_basis,
 )
@@ -26,7 +26,7 @@ from anyeig._padding import fill_padding, place_ghosts, real_pairs, zero_ghosts,
 from anyeig._phase import fix_phase
 
 # Matrices whose largest entry is within this factor of 1 need no scaling, even in float32.
-_SAFE_SCALE = 2.0**30
+SAFE_SCALE = 2.0**30
 
 
 def solve(
@@ -76,7 +76,7 @@ def _solve_standard(
     xp = backend.xp
     size = largest_entry(xp, a)
     unit = None
-    if may_hold(backend, ~((size < _SAFE_SCALE) & (size > 1 / _SAFE_SCALE))):
+    if may_hold(backend, ~((size < SAFE_SCALE) & (size > 1 / SAFE_SCALE))):
         unit = _power_of_two(xp, size)[..., None]
         a = select(xp, xp.isfinite(size)[..., None, None], a) / unit[..., None]
     if mask is not None:
@@ -145,7 +145,11 @@ def cholesky_basis(
     if may_hold(backend, ~factored):
         lower = xp.where(factored[..., None, None], lower, identity(xp, lower))
     basis = backend.invert_upper(adjoint(xp, lower))
-    return _judge(backend, b, basis, factored, status)
+    condition = _condition(xp, diagonal(xp, b), basis)
+    definite = factored & (condition < singular_limit(epsilon(xp, b), b.shape[-1]))
+    status = xp.maximum(status, errors.flag(xp, ~definite, errors.B_NOT_DEFINITE))
+    failed = status != errors.OK
+    return errors.blank(xp, failed, basis) if may_hold(backend, failed) else basis, status
 
 
 def lowdin_basis(
@@ -155,21 +159,17 @@ def lowdin_basis(
     xp = backend.xp
     b, status = clean(backend, b, mask, tolerance, "b")
     s, u, _ = backend.accelerate(solve, b, None, None, mask, vectors=True, tolerance=None)
+    largest = xp.max(s, axis=-1, keepdims=True)
     if mask is not None:
-        s = select(xp, real_pairs(xp, mask), s, 1.0)
-    basis = recompose(xp, u, 1 / xp.sqrt(s))
-    return _judge(backend, fill_padding(xp, b, mask, 1.0), basis, xp.all(s > 0, axis=-1), status)
-
-
-def _judge(
-    backend: Backend, b: Array, basis: Array, factored: Array, status: Array
-) -> tuple[Array, Array]:
-    xp = backend.xp
-    condition = _condition(xp, diagonal(xp, b), basis)
-    definite = factored & (condition < singular_limit(epsilon(xp, b), b.shape[-1]))
-    status = xp.maximum(status, errors.flag(xp, ~definite, errors.B_NOT_DEFINITE))
-    failed = status != errors.OK
-    return errors.blank(xp, failed, basis) if may_hold(backend, failed) else basis, status
+        s = xp.where(real_pairs(xp, mask), s, select(xp, largest > 0, largest, 1.0))
+    basis = backend.accelerate(assemble, u, 1 / xp.sqrt(s))
+    is_clear = xp.all(s > 16 * b.shape[-1] * epsilon(xp, b) * largest, axis=-1)
+    if not may_hold(backend, ~is_clear):
+        return basis, status
+    # An eigenvalue at rounding level has no sign. Cholesky's pivots can tell, and any basis serves.
+    fallback, verdict = cholesky_basis(backend, b, mask, None)
+    basis = xp.where(is_clear[..., None, None], basis, fallback)
+    return basis, xp.maximum(status, select(xp, ~is_clear, verdict, errors.OK))
 
 
 SCHEMES = {"chol": cholesky_basis, "lowd": lowdin_basis, "stable": cholesky_basis}

@@ -23,9 +23,9 @@ class Host(Backend, Protocol):
 
 
 @functools.cache
-def has_numba() -> bool:
+def has_fast_extra() -> bool:
     """Tell whether the `fast` extra is installed, without importing it."""
-    return importlib.util.find_spec("numba") is not None
+    return all(map(importlib.util.find_spec, ("numba", "scipy", "threadpoolctl")))
 
 
 def flatten(x: NDArray, batch: tuple[int, ...]) -> NDArray:

@@ -2,17 +2,21 @@
 
 import math
 
-from anyeig_backends.cpu.host import has_numba
+from anyeig_backends.cpu.host import has_fast_extra
 
 # Measured on two AVX-512 cores with benchmarks/dense.py.
 LARGEST_ORDER = 160  # beyond this the lanes overflow the cache, and LAPACK's blocks win
 SMALLEST_BATCH = 8  # fewer matrices leave too many lanes idle
+SMALLEST_BY_STEPS = 128  # below this, a call for each step costs more than the wider blocks gain
+_SMALLEST_THREADED = 64  # below this BLAS uses one thread by itself
+_LARGEST_UNSHARED = 512  # up to this, one matrix gains little from more cores
+_SECONDS_PER_RUN = 4e-4  # enough to hide the Python around a call
 _SMALL_JOB = 1.5e-4  # seconds of LAPACK that are not worth the import of numba
 
 
 def lapack_seconds(n: float) -> float:
     """Estimate one solve with vectors, to within a factor of three."""
-    return 3e-7 + 1.1e-7 * n**2
+    return 3e-7 + 6e-8 * n**2 + 1e-10 * n**3
 
 
 def kernel_seconds(n: float) -> float:
@@ -27,11 +31,28 @@ def route(shape: tuple[int, ...]) -> tuple[str, str]:
         return "lapack", f"matrices of order above {LARGEST_ORDER} are too large for the kernel"
     if n == 0 or count < SMALLEST_BATCH or count * lapack_seconds(n) < _SMALL_JOB:
         return "lapack", "the job is too small to gain from the kernel"
-    if not has_numba():
-        return "lapack", "the kernel needs numba, which the extra 'fast' installs"
+    if not has_fast_extra():
+        return "lapack", "the kernel needs the extra 'fast', which installs numba"
     return "kernel", f"{count} matrices of order {n} are solved side by side, in SIMD lanes"
 
 
 def multiplies_on_kernel(count: int, n: int) -> bool:
     """Tell whether products with the eigenvectors of such a stack belong on the kernel."""
     return route((count, n, n))[0] == "kernel"
+
+
+def takes_steps(n: int) -> bool:
+    """Tell whether LAPACK is called step by step, one matrix at a time, and not through NumPy."""
+    return n >= SMALLEST_BY_STEPS and has_fast_extra()
+
+
+def run_length(n: int) -> int:
+    """Return how many matrices go to LAPACK in one call."""
+    return 1 if takes_steps(n) else math.ceil(_SECONDS_PER_RUN / lapack_seconds(n))
+
+
+def spreads(runs: int, n: int, cores: int) -> bool:
+    """Tell whether to give LAPACK's runs a core each, and not all the cores in turn."""
+    if n < _SMALLEST_THREADED and runs <= 2:
+        return False
+    return has_fast_extra() and (runs >= cores or (runs > 1 and n <= _LARGEST_UNSHARED))

@@ -1,5 +1,6 @@
 """The dense solve on the CPU: each matrix goes to the kernel or to LAPACK, without its padding."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from anyeig import _errors as errors
 from anyeig import _solve as portable
-from anyeig._backend import Array
+from anyeig._backend import Array, default_backend
 from anyeig._checks import clean, rounding_noise
-from anyeig_backends.cpu import routes
+from anyeig_backends.cpu import blas, direct, routes, threads
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
 from anyeig_backends.cpu.launch import Plan, launch
 
@@ -18,15 +19,18 @@ def solve(
     host: Host, a: Array, b: Array, basis: Array, mask: Array, **options: Any
 ) -> tuple[Array, Array | None, Array]:
     """Do what `anyeig._solve.solve` does. `a` has the whole batch shape."""
-    if mask is None and routes.route(a.shape)[0] == "lapack":
-        return portable.solve(host, a, b, basis, None, **options)
     batch, n = tuple(a.shape[:-2]), a.shape[-1]
+    if not batch and mask is None and (n < routes.SMALLEST_BY_STEPS or host.thread_count() > 1):
+        return _solve_one(host, a, b, basis, options)
     a, b, basis, mask = (
         None if x is None else flatten(host.to_numpy(x), batch) for x in (a, b, basis, mask)
     )
     if mask is None:
         job = _Job(host, a, b, basis, options, padded=False)
-        job.on_kernel(Plan(len(a), n))
+        if routes.route(a.shape)[0] == "lapack":
+            job.on_lapack(np.arange(len(a)), np.full(len(a), n))
+        elif n > 1 or b is not None or not job.copy_scalars():
+            job.on_kernel(Plan(len(a), n))
         v: NDArray = job.rows
     else:
         job, v = _solve_padded(host, a, b, basis, np.broadcast_to(mask, a.shape[:-1]), options)
@@ -35,6 +39,16 @@ def solve(
         host.from_numpy(v.reshape(*batch, n, n).swapaxes(-1, -2)) if options["vectors"] else None,
         host.from_numpy(job.status.reshape(batch)),
     )
+
+
+def _solve_one(host: Host, a: Array, b: Array, basis: Array, options: dict[str, Any]) -> Any:
+    """Skip the bookkeeping of a batch, which would cost more than a small solve."""
+    if b is not None:
+        b, basis = host.to_numpy(b)[None], None if basis is None else host.to_numpy(basis)[None]
+    with np.errstate(all="ignore"):
+        w, rows, status = direct.solve(host.to_numpy(a)[None], b, basis, options)
+    v = None if rows is None else host.from_numpy(rows[0].T)
+    return host.from_numpy(w[0]), v, host.from_numpy(status[0, ...])
 
 
 def _solve_padded(
@@ -115,41 +129,66 @@ class _Job:
             self._check(schedule[asymmetric], sizes[asymmetric])
             self.blank_failures()
 
+    def copy_scalars(self) -> bool:
+        """Solve matrices of order 1, if they are all real and finite."""
+        if self.a.dtype.kind == "c" or not np.isfinite(self.a).all():
+            return False
+        self.w[:], self.rows[:] = self.a[:, 0], 1
+        return True
+
     def on_lapack(self, members: NDArray, sizes: NDArray) -> None:
-        host, ghosts = self.host, np.arange(self.a.shape[-1])
-        for chosen, n, (a, b, basis) in self._by_size(members, sizes):
-            if self.options["vectors"]:
-                self.rows[chosen[:, None], ghosts[n:], ghosts[n:]] = 1
-            if n:
-                w, v, status = portable.solve(host, a, b, basis, None, **self.options)
-                self.w[chosen, :n], self.status[chosen] = host.to_numpy(w), host.to_numpy(status)
-                if v is not None:
-                    self.rows[chosen, :n, :n] = host.to_numpy(v).swapaxes(-1, -2)
+        """Solve matrices of descending sizes, with one thread for each where that is faster."""
+        tasks, ghosts = list(_runs(members, sizes)), np.arange(self.a.shape[-1])
+
+        def work(pieces: Iterator[tuple[int, int]]) -> None:
+            for chosen, n in (task for start, stop in pieces for task in tasks[start:stop]):
+                if self.options["vectors"] and n < len(ghosts):
+                    self.rows[chosen[:, None], ghosts[n:], ghosts[n:]] = 1
+                if n:
+                    with np.errstate(all="ignore"):
+                        w, rows, status = direct.solve(*self._operands(chosen, n), self.options)
+                    self.w[chosen, :n], self.status[chosen] = w, status
+                    if rows is not None:
+                        self.rows[chosen, :n, :n] = rows
+
+        cores = self.host.thread_count()
+        if tasks and routes.spreads(len(tasks), int(sizes[0]), cores):
+            with blas.single_threaded():
+                threads.share(work, len(tasks), 1, len(tasks), cores)
+        else:
+            work(iter([(0, len(tasks))]))
 
     def _check(self, members: NDArray, sizes: NDArray) -> None:
         """Judge asymmetry that is more than rounding noise."""
-        host, tolerance = self.host, self.options["tolerance"]
-        if tolerance is None:
-            return
-        for chosen, _, (a, b, basis) in self._by_size(members, sizes):
+        tolerance = self.options["tolerance"]
+        for chosen, n in () if tolerance is None else _runs(members, sizes):
+            a, b, basis = self._operands(chosen, n)
             for name, x in (("b", b if basis is None else None), ("a", a)):
                 if x is not None:
-                    status = host.to_numpy(clean(host, x, None, tolerance, name)[1])
+                    with np.errstate(all="ignore"):
+                        _, status = clean(default_backend(), x, None, tolerance, name)
                     self.status[chosen] = np.maximum(self.status[chosen], status)
 
-    def _by_size(self, members: NDArray, sizes: NDArray) -> Iterator[tuple[NDArray, int, Any]]:
-        for n in np.unique(sizes):
-            chosen = members[sizes == n]
-            operands = [
-                None
-                if x is None
-                else self.host.from_numpy(x[chosen if len(x) > 1 else [0], :n, :n])
-                for x in (self.a, self.b, self.basis)
-            ]
-            yield chosen, int(n), operands
+    def _operands(self, chosen: NDArray, n: int) -> tuple[NDArray, Any, Any]:
+        def pick(x: Any) -> Any:
+            if x is None or len(x) == 1:
+                return None if x is None else x[:, :n, :n]
+            return x[chosen, :n, :n] if len(chosen) > 1 else x[chosen[0], None, :n, :n]
+
+        return pick(self.a), pick(self.b), pick(self.basis)
 
     def blank_failures(self) -> None:
         failed = self.status > errors.ILL_CONDITIONED
         self.w[failed] = np.nan
         if self.options["vectors"]:
             self.rows[failed] = np.nan
+
+
+def _runs(members: NDArray, sizes: NDArray) -> Iterator[tuple[NDArray, int]]:
+    """Cut matrices of descending sizes into runs of one size, short enough for one task."""
+    edges = [0, *np.flatnonzero(sizes[1:] != sizes[:-1]) + 1, len(sizes)]
+    for start, stop in itertools.pairwise(edges if len(sizes) else ()):
+        n = int(sizes[start])
+        length = routes.run_length(n)
+        for first in range(start, stop, length):
+            yield members[first : min(first + length, stop)], n

@@ -161,7 +161,7 @@ def density_matrix(
             spectrum.trace(energy),
             spectrum.trace(filling.entropy * scale),
             (filling.fermi_level + poison)[..., 0],
-            zero_ghosts(xp, occupations, spectrum.real),
+            zero_ghosts(xp, occupations, spectrum.real) + poison,
         )
 
 

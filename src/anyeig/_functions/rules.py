@@ -39,6 +39,8 @@ def gradients(
     """Return the gradients of ⟨C, F⟩ with respect to A, to B if it varies, and to f(w)."""
     xp = backend.xp
     g = _in_eigenbasis(xp, v, c)
+    if w.shape[-1] == 0:
+        return g, g if b_varies else None, diagonal(xp, g)
     return *_leave_eigenbasis(xp, w, v, jet, g, b_varies), diagonal(xp, g)
 
 
@@ -117,6 +119,8 @@ def _hessian(
 ) -> Arrays:
     xp = backend.xp
     a, b, w, v, jet, c = inputs
+    if w.shape[-1] == 0:
+        return None, None, None
     (v,) = backend.apply(LastOrderRule(), v, a, b, jet)
     jet = backend.detach(jet)
     g = _in_eigenbasis(xp, v, c)

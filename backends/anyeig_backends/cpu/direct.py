@@ -1,0 +1,118 @@
+"""The route "lapack": `anyeig._solve.solve` for sound input, in as few passes as possible.
+
+Like the kernel it diagnoses nothing, and leaves whatever is doubtful to the portable code.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from anyeig import _solve as portable
+from anyeig._backend import default_backend
+from anyeig._checks import clean
+from anyeig._matrix import epsilon, hermitian_part, to_basis
+from anyeig._phase import TIE_RATIO
+from anyeig_backends.cpu import routes
+from anyeig_backends.cpu.host import NDArray
+
+
+class _DoubtError(np.linalg.LinAlgError):
+    """The input needs the portable code."""
+
+
+def solve(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[NDArray, Any, NDArray]:
+    """Solve flat stacks without padding. Return the values, the vectors as rows, and the status."""
+    try:
+        sound_a = _hermitian(a, options)
+        sound_b = b if b is None or basis is not None else _hermitian(b, options)
+        driver = _by_steps if routes.takes_steps(a.shape[-1]) else _by_numpy
+        w, rows, basis_rows = driver(sound_a, sound_b, basis, options)
+        if not math.isfinite(np.add.reduce(w, None)):
+            raise _DoubtError
+        if b is not None:
+            _check_growth(a, b, basis_rows, w, basis is None or options["triangular"])
+        if rows is not None:
+            _fix_phase(rows)
+        return w, rows, np.zeros(len(a), np.int8)
+    except np.linalg.LinAlgError:
+        w, v, status = portable.solve(default_backend(), a, b, basis, None, **options)
+        return w, None if v is None else v.swapaxes(-1, -2), status
+
+
+def _hermitian(x: NDArray, options: dict[str, Any]) -> NDArray:
+    if not np.count_nonzero(x != x.swapaxes(-1, -2).conj()):
+        return x
+    x, status = clean(default_backend(), x, None, options["tolerance"])
+    if status.any():
+        raise _DoubtError
+    return x
+
+
+def _by_numpy(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[NDArray, Any, Any]:
+    if b is not None:
+        if basis is None:
+            basis = np.linalg.inv(np.linalg.cholesky(b).swapaxes(-1, -2).conj())
+        xp = default_backend().xp
+        a = hermitian_part(xp, to_basis(xp, basis, a))
+        if not np.isfinite(a).all():
+            raise _DoubtError
+    if not options["vectors"]:
+        return np.linalg.eigvalsh(a), None, basis
+    w, v = np.linalg.eigh(a)
+    return w, np.ascontiguousarray((v if b is None else basis @ v).swapaxes(-1, -2)), basis
+
+
+def _by_steps(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[NDArray, Any, Any]:
+    from anyeig_backends.cpu import lapack
+
+    (a,), is_full = a, basis is not None and not options["triangular"]
+    reduced = np.conjugate(basis[0].T.conj() @ a @ basis[0] if is_full else a, order="C")
+    inverse = None
+    if basis is not None and not is_full:
+        inverse = np.ascontiguousarray(basis[0].conj())
+        lapack.multiply(reduced, inverse, b"L", b"N")
+        lapack.multiply(reduced, inverse, b"R", b"C")
+    elif b is not None and basis is None:
+        inverse = np.conjugate(b[0], order="C")
+        lapack.reduce_by_cholesky(reduced, inverse)
+    parts = reduced.view(a.real.dtype)
+    size = max(parts.max(), -parts.min())
+    if not math.isfinite(size):
+        raise _DoubtError
+    exponent = 0 if 1 / portable.SAFE_SCALE < size < portable.SAFE_SCALE else math.frexp(size)[1]
+    if exponent:
+        np.ldexp(parts, -exponent, out=parts)
+    w, rows = np.empty(len(a), parts.dtype), np.empty_like(reduced) if options["vectors"] else None
+    lapack.eigh(reduced, w, rows)
+    w = np.ldexp(w, exponent)
+    if rows is not None and inverse is not None:
+        lapack.multiply(rows, inverse, b"L", b"C")
+    elif rows is not None and is_full:
+        rows = rows @ basis[0].T
+    return w[None], None if rows is None else rows[None], basis if inverse is None else inverse
+
+
+def _check_growth(a: NDArray, b: NDArray, basis: NDArray, w: NDArray, triangular: bool) -> None:
+    """Pass only what `anyeig._solve` is sure to find well-conditioned."""
+    weights = b.diagonal(0, -2, -1).real
+    norm = weights.max(axis=-1, keepdims=True)
+    inverses = np.einsum("...ij,...ij->...i", basis, basis.conj()).real
+    limit = portable.growth_limit(epsilon(np, w))
+    if not (inverses * (weights if triangular else norm)).max() <= limit:
+        raise _DoubtError
+    least = np.abs(w).max(axis=-1) / limit * norm[:, 0]
+    on_diagonal = np.abs(a.diagonal(0, -2, -1)).max(axis=-1)
+    if (least > on_diagonal).any() and (least > np.abs(a).max(axis=(-2, -1))).any():
+        raise _DoubtError
+
+
+def _fix_phase(rows: NDArray) -> None:
+    rows = rows.reshape(-1, rows.shape[-1])
+    moduli = np.abs(rows)
+    largest = moduli >= np.maximum.reduce(moduli, -1, keepdims=True) * TIE_RATIO
+    place = np.arange(len(rows)), largest.argmax(-1)
+    height = moduli[place]
+    rows *= (rows[place].conj() / height)[:, None]
+    if rows.dtype.kind == "c":
+        rows[place] = height
