@@ -7,11 +7,8 @@ from anyeig._backend import Array, Backend, device
 from anyeig._matrix import adjoint, epsilon, largest_entry, may_hold, pairs, select
 from anyeig._padding import zero_padding
 
-# Asymmetry that is plain, relative to the rows that it joins. It is above the noise of a float32
-# inverse at condition 1e3, and below the entries that a single filled triangle leaves out.
-_PLAIN_ASYMMETRY = 1e-3
 # torch.autograd.gradcheck moves one entry by 1e-6, whatever the scale of its row.
-_GRADCHECK_STEP = 2e-6
+GRADCHECK_STEP = 2e-6
 
 _STATUSES = {
     "a": (errors.A_NOT_FINITE, errors.A_NOT_HERMITIAN),
@@ -20,8 +17,10 @@ _STATUSES = {
 
 
 def asymmetry_tolerance(input_eps: float, symmetrize: bool) -> float | None:
-    """Return the `tolerance` that `clean` needs for input of this precision."""
-    return None if symmetrize else max(_PLAIN_ASYMMETRY, 4 * input_eps)
+    """Return the `tolerance` of `clean`: plain asymmetry, relative to the rows that it joins."""
+    # 1e-3 is above the noise of a float32 inverse at condition 1e3, and below the entries that a
+    # single filled triangle leaves out. A named constant would become a symbol in torch.compile.
+    return None if symmetrize else max(1e-3, 4 * input_eps)
 
 
 def rounding_noise(eps: float) -> float:
@@ -59,6 +58,6 @@ def _is_asymmetric(
     # Each entry is judged against its own two rows, so that grading hides nothing.
     moduli = xp.abs(x)
     rows = xp.maximum(xp.max(moduli, axis=-1), xp.max(moduli, axis=-2))
-    step = xp.minimum(tolerance * size, xp.full_like(size, _GRADCHECK_STEP))
+    step = xp.minimum(tolerance * size, xp.full_like(size, GRADCHECK_STEP))
     allowed = tolerance * xp.minimum(*pairs(rows)) + (noise + step)[..., None, None]
     return xp.any(xp.abs(skew) > allowed, axis=(-2, -1))

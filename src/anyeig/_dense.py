@@ -8,6 +8,7 @@ from anyeig._metric import Metric
 from anyeig._padding import place_ghosts, real_pairs
 from anyeig._phase import fix_phase
 from anyeig._problem import Problem, pose
+from anyeig._product import product
 
 
 class EighResult(NamedTuple):
@@ -99,7 +100,9 @@ def decompose(problem: Problem, broadening: str | None, factor: Any) -> EighResu
         with backend.exact_arithmetic():
             ghosts = backend.detach(problem.frame) @ place_ghosts(xp, 0 * v, problem.mask)
             real = real_pairs(xp, problem.mask)[..., None, :] | xp.isnan(v)
-            v = fix_phase(xp, xp.where(real, problem.frame @ v, backend.detach(ghosts)))
+            v = fix_phase(
+                xp, xp.where(real, product(backend, problem.frame, v), backend.detach(ghosts))
+            )
     return EighResult(w, v)
 
 
@@ -124,8 +127,8 @@ def explain(a: Array, b: Array | Metric | None = None) -> Route:
     Returns
     -------
     Route
-        `.route` is "kernel" (the batched CPU kernel), "lapack", or "linalg" (the array
-        library's own routine). It depends on shape, dtype and device, never on values.
+        `.route` is "kernel" (the batched CPU kernel), "lapack", "cuda" (the opt-in GPU kernel)
+        or "linalg" (the library's own routine). It depends on shape and device, never on values.
     """
     problem = pose(a, b)
     batch = batch_shape(a=problem.batches[0], b=problem.batches[1])

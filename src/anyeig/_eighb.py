@@ -9,6 +9,7 @@ from anyeig._matrix import adjoint, may_hold, select
 from anyeig._metric import Metric
 from anyeig._padding import coupled_rows, fill_padding, real_pairs, zero_padding
 from anyeig._problem import Problem, pose
+from anyeig._product import product
 
 
 def eighb(
@@ -116,7 +117,7 @@ def _with_inverse_factor(a: Array, l_inv: Array, options: dict[str, Any]) -> Pro
     mask = _find_mask(backend, a, l_inv, is_posdef=False)
     with backend.exact_arithmetic():  # b carries the derivative, and shows ill-conditioning
         lower = xp.linalg.inv(fill_padding(xp, zero_padding(xp, l_inv, mask), mask, 1.0))
-        b = lower @ adjoint(xp, lower)
+        b = product(backend, lower, adjoint(xp, lower))
     basis = adjoint(xp, backend.detach(l_inv))
     # "lowd" promises kernels no triangular shape.
     return problem._replace(a=a, b=b, basis=basis, mask=mask, scheme="lowd")

@@ -60,6 +60,8 @@ def as_operands(**named: Any) -> Operands:
 def to_array(backend: Backend, name: str, x: Any, like: Array, dtype: Any = None) -> Array:
     """Check that an array belongs beside `like`, or make one there from a list or a number."""
     owner = backend_of(x)
+    if isinstance(x, (int, float)) and like is not None:  # filled in place: a GPU need not wait
+        return backend.xp.full((), x, dtype=dtype, device=device(like))
     if owner is None:
         try:
             return backend.xp.asarray(x, dtype=dtype, device=None if like is None else device(like))

@@ -8,8 +8,9 @@ from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._checks import asymmetry_tolerance, clean
 from anyeig._eigh_rule import EighRule
 from anyeig._inputs import as_mask, as_operands, batch_shape, check_square, with_rank
-from anyeig._matrix import epsilon, to_basis
+from anyeig._matrix import adjoint, epsilon
 from anyeig._padding import real_pairs, zero_padding
+from anyeig._product import product
 from anyeig._solve import SCHEMES
 
 
@@ -121,7 +122,7 @@ def _truncate(
     kept = s > cutoff if mask is None else (s > cutoff) & real_pairs(xp, mask)
     indefinite = ~xp.all(s >= -cutoff, axis=-1)
     status = xp.maximum(status, errors.flag(xp, indefinite, errors.B_NOT_DEFINITE))
-    inner = to_basis(xp, frame, zero_padding(xp, b, mask))
+    inner = product(backend, adjoint(xp, frame), zero_padding(xp, b, mask), frame)
     basis, inner_status = backend.apply(_FactorRule("chol", None), backend.detach(inner), kept)
     status = xp.where(status == errors.OK, inner_status, status)
     failed = status != errors.OK  # such a matrix must not pass for one of ghosts alone

@@ -9,9 +9,10 @@ from anyeig._broadening import BROADENINGS
 from anyeig._checks import asymmetry_tolerance, clean
 from anyeig._eigh_rule import EighRule
 from anyeig._inputs import as_mask, as_operands, as_parameter, batch_shape, check_square, with_rank
-from anyeig._matrix import epsilon, may_hold, real, to_basis
+from anyeig._matrix import adjoint, epsilon, may_hold, real
 from anyeig._metric import Metric, factorize
 from anyeig._padding import zero_padding
+from anyeig._product import product
 from anyeig._solve import SCHEMES
 
 
@@ -113,7 +114,7 @@ def pose(
         with backend.exact_arithmetic():
             _, a_status = clean(backend, backend.detach(a), mask, tolerance)
             status = xp.maximum(status, a_status)
-            a = to_basis(xp, frame, zero_padding(xp, a, mask))
+            a = product(backend, adjoint(xp, frame), zero_padding(xp, a, mask), frame)
             a = errors.blank(xp, status != errors.OK, a)
         scheme = "chol" if scheme == "lowd" else scheme
         mask, tolerance = metric._subspace.kept, None

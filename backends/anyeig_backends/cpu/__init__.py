@@ -6,7 +6,8 @@ from typing import Any
 from anyeig import _eigh_rule, _matrix, _padding, _refine, _solve
 from anyeig._backend import Arrays
 from anyeig._functions import rules
-from anyeig_backends.cpu import derivatives, padding, refine, solve
+from anyeig._functions.fermi import fermi_shift
+from anyeig_backends.cpu import derivatives, fermi, padding, refine, solve
 from anyeig_backends.cpu.host import Host
 from anyeig_backends.cpu.routes import route
 from anyeig_backends.cpu.threads import default_thread_count
@@ -21,6 +22,7 @@ _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
     _matrix.assemble: derivatives.assemble,
     _eigh_rule.pull_back: derivatives.pull_back,
     rules.gradients: derivatives.gradients,
+    fermi_shift: fermi.fermi_shift,
 }
 
 

@@ -1,5 +1,6 @@
 """The hook that binds a `Rule` to every mode of torch's autodiff."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,10 @@ class RuleFunction(torch.autograd.Function):
         outputs = RuleFunction.apply(bound, *batched)
         outputs = [None if x is None else x.expand(info.batch_size, *x.shape[1:]) for x in outputs]
         return tuple(outputs), tuple(None if x is None else 0 for x in outputs)
+
+
+# torch inspects this signature at every call, which costs more than a small solve.
+RuleFunction.forward.__signature__ = inspect.signature(RuleFunction.forward)  # type: ignore[attr-defined]
 
 
 def apply(bound: Bound, inputs: Arrays) -> Arrays:

@@ -1,5 +1,10 @@
-"""array-api-compat's torch namespace, with the functions replaced that vmap cannot batch."""
+"""array-api-compat's torch namespace, with the functions replaced that vmap cannot batch, or
+that are slow."""
 
+import builtins
+from typing import Any
+
+import array_api_compat.torch as compat
 import torch
 from array_api_compat.torch import *  # noqa: F403
 
@@ -20,3 +25,12 @@ def broadcast_to(x: torch.Tensor, /, shape: tuple[int, ...]) -> torch.Tensor:
 def broadcast_arrays(*arrays: torch.Tensor) -> list[torch.Tensor]:
     shape = batch_shape(**{f"array {i}": x.shape for i, x in enumerate(arrays)})
     return [x.expand(shape) for x in arrays]
+
+
+def sum(x: torch.Tensor, /, *, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
+    # torch spends 30 ns on each row that is shorter than a SIMD register.
+    if axis == -1 and not options and x.is_cpu and x.is_floating_point() and 1 < x.shape[-1] < 8:
+        first, *others = x.unbind(-1)
+        total = builtins.sum(others, start=first)
+        return total[..., None] if keepdims else total
+    return compat.sum(x, axis=axis, keepdims=keepdims, **options)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from anyeig._backend import Array, Arrays, Backend
 from anyeig._functions.divided import make_jet
 from anyeig._functions.rules import push_trace, trace_gradients
-from anyeig._matrix import epsilon, indices, select, total
+from anyeig._matrix import epsilon, indices, may_hold, select, total
 from anyeig._padding import zero_ghosts
 
 _FAR = 1e4  # an |x| at which the exponential has long underflowed
@@ -82,7 +82,7 @@ class FermiLevelRule(NamedTuple):
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
         _, _, w, _, _, real, origin, kt, filling = inputs
-        return (kt * _balance(backend, reduced(backend.xp, origin - w, kt), real, filling),)
+        return (backend.accelerate(fermi_shift, w, real, origin, kt, filling),)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
         shares, by_kt, by_filling = _sensitivities(backend, inputs, outputs[0])
@@ -119,48 +119,63 @@ def _sensitivities(backend: Backend, inputs: Arrays, shift: Array) -> Arrays:
     return shares / norm[..., None], by_kt, kt * xp.exp(capped(xp, nearest)) / norm
 
 
-def _balance(backend: Backend, x: Array, real: Array | None, filling: Array) -> Array:
-    """Find t with Σσ(x + t) = filling, which is strictly between 0 and the number of levels.
+def fermi_shift(
+    backend: Backend, w: Array, real: Array | None, origin: Array, kt: Array, filling: Array
+) -> Array:
+    """Find t·kt with Σσ(x + t) = filling, which is strictly between 0 and the number of levels.
 
     With k = floor(filling), the electrons in levels k and up must equal the holes below them plus
     the fraction of the filling. In a wide gap both underflow, so their logarithms are balanced.
-    x must be zero at level k if there is a fraction, and else midway between k − 1 and k.
+    The origin is level k if there is a fraction, and else midway between k − 1 and k.
     """
-    xp, n = backend.xp, x.shape[-1]
-    whole = xp.floor(filling)
+    xp, n = backend.xp, w.shape[-1]
+    x, whole = reduced(xp, origin - w, kt), xp.floor(filling)
     fraction = filling - whole
-    is_below = xp.astype(indices(xp, x), x.dtype) < whole
-    is_above = ~is_below if real is None else ~is_below & real
-    # Each side is scaled by its level nearest to the gap: Σσ(y + d) = eʸ Σ r/(1 + r eʸ), r = eᵈ.
-    sides = xp.stack([select(xp, is_above, x, -xp.inf), select(xp, is_below, -x, -xp.inf)])
-    edges = xp.max(sides, axis=-1, keepdims=True)
-    edges = select(xp, xp.isfinite(edges), edges, -_FAR)
-    ratios = xp.exp(sides - edges)
+    is_below = xp.zeros_like(x) + xp.astype(indices(xp, x), x.dtype) < whole  # in the layout of x
+    electrons = _Tail.of(xp, x, ~is_below if real is None else ~is_below & real)
+    holes = _Tail.of(xp, -x, is_below)
 
     is_whole = fraction == 0
-    log_fraction = xp.log(fraction)
-    lo = xp.where(is_whole, edges[1, ...], log_fraction) - math.log(n)
-    hi = -edges[0, ...] - xp.log1p(-fraction) + math.log(n)
-    t = select(xp, ~is_whole, log_fraction - xp.log1p(-fraction))
+    log_fraction = xp.log(select(xp, ~is_whole, fraction, 1.0))
+    has_fraction = may_hold(backend, ~is_whole)
+    lo = xp.where(is_whole, holes.edge, log_fraction) - math.log(n)
+    hi = -electrons.edge - xp.log1p(-fraction) + math.log(n)
+    t = log_fraction - xp.log1p(-fraction)
     for _ in range(_MAX_STEPS):
-        peaks = xp.exp(edges + xp.stack([t, -t]))
-        terms = ratios / (1 + ratios * peaks)
-        sums = xp.sum(terms, axis=-1, keepdims=True)
-        sums = sums + xp.finfo(x.dtype).smallest_normal
-        rates = 1 - peaks * xp.sum(terms * terms, axis=-1, keepdims=True) / sums
-        logs = xp.log(sums)
-        log_holes = edges[1, ...] - t + logs[1, ...]
-        log_needed = xp.logaddexp(log_holes, log_fraction)
-        excess = xp.where(
-            is_whole,  # the edges cancel first, because they can be huge
-            (edges[0, ...] - edges[1, ...]) + 2 * t + (logs[0, ...] - logs[1, ...]),
-            edges[0, ...] + t + logs[0, ...] - log_needed,
-        )
-        step = excess / (rates[0, ...] + rates[1, ...] * xp.exp(log_holes - log_needed))
+        (log_up, up_rate), (log_down, down_rate) = electrons.at(xp, t), holes.at(xp, -t)
+        # The edges cancel first, because they can be huge.
+        excess = (electrons.edge - holes.edge) + 2 * t + (log_up - log_down)
+        if has_fraction:
+            log_holes = holes.edge - t + log_down
+            log_needed = xp.logaddexp(log_holes, log_fraction)
+            excess = xp.where(is_whole, excess, electrons.edge + t + log_up - log_needed)
+            down_rate = xp.where(is_whole, down_rate, down_rate * xp.exp(log_holes - log_needed))
+        step = excess / (up_rate + down_rate)
         lo, hi = xp.where(excess < 0, t, lo), xp.where(excess > 0, t, hi)
         newton = t - step
         t = xp.where((lo <= newton) & (newton <= hi), newton, (lo + hi) / 2)
         # Newton's method squares the error, so a step this small leaves rounding alone.
         if backend.is_readable(step) and not xp.any(xp.abs(step) > epsilon(xp, x) ** 0.5):
             break
-    return t
+    return kt * t
+
+
+class _Tail(NamedTuple):
+    """One side of the gap, scaled by its nearest level: Σσ(y + d) = eʸ Σ r/(1 + r eʸ), r = eᵈ."""
+
+    edge: Array
+    ratios: Array
+
+    @classmethod
+    def of(cls, xp: Any, x: Array, members: Array) -> "_Tail":
+        x = select(xp, members, x, -xp.inf)
+        edge = xp.max(x, axis=-1, keepdims=True)
+        edge = select(xp, xp.isfinite(edge), edge, -_FAR)
+        return cls(edge, xp.exp(x - edge))
+
+    def at(self, xp: Any, t: Array) -> tuple[Array, Array]:
+        """Return ln Σσ(x + t) − (edge + t), and the derivative of ln Σσ(x + t)."""
+        peak = xp.exp(self.edge + t)
+        terms = self.ratios / (1 + self.ratios * peak)
+        sums = xp.sum(terms, axis=-1, keepdims=True) + xp.finfo(t.dtype).smallest_normal
+        return xp.log(sums), 1 - peak * xp.sum(terms * terms, axis=-1, keepdims=True) / sums

@@ -7,9 +7,10 @@ from anyeig._broadening import tie_fraction
 from anyeig._eigh_rule import scale_of
 from anyeig._functions.rules import FunctionRule, TraceRule
 from anyeig._inputs import as_parameter, batch_shape, with_rank
-from anyeig._matrix import epsilon, from_basis, may_hold, real, select
+from anyeig._matrix import adjoint, epsilon, may_hold, real, select
 from anyeig._padding import real_pairs, zero_ghosts
 from anyeig._problem import Problem
+from anyeig._product import product
 
 # Levels this close, relative to their error scale, are one level. Self-consistent iterations leave
 # splittings of this size between levels that symmetry makes equal (9e-11 hartree in Al₁₃).
@@ -40,8 +41,7 @@ class Spectrum(NamedTuple):
         (result,) = backend.apply(FunctionRule(self.b_varies), *self.inputs, jet)
         if frame is None:
             return result
-        with backend.exact_arithmetic():
-            return from_basis(backend.xp, frame, result)
+        return product(backend, frame, result, adjoint(backend.xp, frame))
 
     def trace(self, jet: Array) -> Array:
         """Return Σ f(w), over real pairs."""
