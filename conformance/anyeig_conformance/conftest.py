@@ -1,17 +1,56 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from anyeig_conformance import targets
+from anyeig_conformance import effort, routes, targets
 
 
-@pytest.fixture(params=targets.NAMES)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sample: runs on JAX in the quick run too")
+
+
+def pytest_collection_modifyitems(items):
+    """Keep, for a compiling target, the first case of each module and of each marked test."""
+    if effort.is_long():
+        return
+    skip = pytest.mark.skip(reason="compiles for each shape: left to the long run")
+    seen = set()
+    for item in items:
+        name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        if name not in targets.COMPILING or not item.path.is_relative_to(Path(__file__).parent):
+            continue
+        keys = {(name, item.path)}
+        if item.get_closest_marker("sample"):
+            keys.add((name, item.path, item.originalname))
+        if keys <= seen:
+            item.add_marker(skip)
+        seen |= keys
+
+
+@pytest.fixture(params=targets.chosen())
 def target(request):
     return targets.load(request.param)
 
 
-@pytest.fixture(params=["float32", "float64", "complex64", "complex128"])
+@pytest.fixture(params=["float64", "float32", "complex128", "complex64"])
 def dtype(request):
     return np.dtype(request.param)
+
+
+@pytest.fixture(params=["float64", "complex128"])
+def double(request):
+    return np.dtype(request.param)
+
+
+@pytest.fixture(params=["chol", "lowd"])
+def scheme(request):
+    return request.param
+
+
+@pytest.fixture(params=["alone", "in_batch"])
+def run(request, target):
+    return routes.Runner(target, in_batch=request.param == "in_batch")
 
 
 @pytest.fixture

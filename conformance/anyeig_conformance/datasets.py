@@ -1,5 +1,6 @@
 """Reference data that is not shipped: tests that need it skip when it is absent."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -14,6 +15,11 @@ def load(name: str) -> dict[str, np.ndarray]:
     path = Path(os.environ.get("ANYEIG_DATA", _BESIDE_CHECKOUT)) / name
     if not path.exists():
         pytest.skip(f"{name} is absent: set ANYEIG_DATA to the folder of reference data")
+    return {key: value.copy() for key, value in _read(path).items()}
+
+
+@functools.cache
+def _read(path: Path) -> dict[str, np.ndarray]:
     with np.load(path) as archive:
         return dict(archive)
 

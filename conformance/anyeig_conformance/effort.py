@@ -1,0 +1,12 @@
+"""How much the suite does: a quick run by default, or a long one with ANYEIG_LONG=1."""
+
+import os
+
+
+def is_long() -> bool:
+    return os.environ.get("ANYEIG_LONG", "0") != "0"
+
+
+def examples() -> int:
+    """Return the number of examples that each property draws; $ANYEIG_EXAMPLES overrides it."""
+    return int(os.environ.get("ANYEIG_EXAMPLES", 1000 if is_long() else 15))
