@@ -35,6 +35,15 @@ def gradients(target, loss, *arrays):
     return [target.numpy(x.grad) for x in arrays]
 
 
+def moved(target, t, points, directions, dtype=None):
+    """Return each point plus t times its direction. The first axis is that of t."""
+    steps = []
+    for x, direction in zip(points, directions, strict=True):
+        along = target.xp.reshape(t, (-1, *[1] * min(np.ndim(x), 2)))
+        steps.append(target.array(x, dtype) + along * target.array(direction, dtype))
+    return steps
+
+
 def check_curve(target, curve, exact, limits, *, dtype=np.float64, name="", floor=0.0):
     """Hold the derivatives of `curve(t)` at 0 to `exact`, in forward and in reverse mode.
 

@@ -7,24 +7,21 @@ from anyeig_conformance import effort, routes, targets
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "sample: runs on JAX in the quick run too")
+    config.addinivalue_line("markers", "sample: its first case runs on every target, even JAX")
 
 
 def pytest_collection_modifyitems(items):
-    """Keep, for a compiling target, the first case of each module and of each marked test."""
-    if effort.is_long():
-        return
-    skip = pytest.mark.skip(reason="compiles for each shape: left to the long run")
-    seen = set()
+    """Give a sampled target the first case of each module, and of each test marked `sample`."""
+    reasons, seen, here = effort.sampled(targets.chosen()), set(), str(Path(__file__).parent)
     for item in items:
         name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
-        if name not in targets.COMPILING or not item.path.is_relative_to(Path(__file__).parent):
+        if name not in reasons or not str(item.path).startswith(here):
             continue
         keys = {(name, item.path)}
         if item.get_closest_marker("sample"):
             keys.add((name, item.path, item.originalname))
         if keys <= seen:
-            item.add_marker(skip)
+            item.add_marker(pytest.mark.skip(reason=reasons[name]))
         seen |= keys
 
 

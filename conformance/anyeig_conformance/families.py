@@ -54,6 +54,13 @@ def pencil(rng, values, dtype=np.float64):
     return a.astype(dtype), b.astype(dtype)
 
 
+def smooth_pencil(rng, shape, dtype=np.float64):
+    """Return (a, b) so near diagonal that a small step never changes the sign of a vector."""
+    n = shape[-1]
+    a, b = hermitian(rng, (2, *shape), dtype) / (4 * n)
+    return (np.diag(np.arange(n) - 1.5) + 2 * a).astype(dtype), (np.eye(n) + b).astype(dtype)
+
+
 def tridiagonal(diagonal, off_diagonal):
     return np.diag(diagonal) + np.diag(off_diagonal, 1) + np.diag(off_diagonal, -1)
 

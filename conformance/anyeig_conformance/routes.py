@@ -40,7 +40,10 @@ class Runner(NamedTuple):
     def __call__(self, function, *matrices, mask=None, **options):
         """Return, in NumPy, the problem's own part of `function(*matrices, **options)`."""
         if self.in_batch:
-            matrices = [self.among_easy(x) if np.ndim(x) == 2 else x for x in matrices]
+            matrices = [
+                self.among_easy(x, operand) if np.ndim(x) == 2 else x
+                for operand, x in enumerate(matrices)
+            ]
             check_route(self.target, matrices[0], kernel=True)
         if mask is not None:
             options["mask"] = np.ones(matrices[0].shape[:-1], bool)
@@ -57,13 +60,17 @@ class Runner(NamedTuple):
         for x in result if isinstance(result, tuple) else [result]:
             assert np.isnan(x).all(), 'on_error="nan" gave a finite value'
 
-    def among_easy(self, x):
+    def among_easy(self, x, operand=0):
         """Return the batch that holds this matrix."""
-        stack = _easy(x.shape[-1]).astype(x.dtype)
+        stack = _easy(x.shape[-1], operand).astype(x.dtype)
         stack[self.index] = x
         return stack
 
 
 @functools.cache
-def _easy(n):
-    return families.separated(np.random.default_rng(n), (kernel_count(n), n)) / n
+def _easy(n, operand):
+    rng, shape = np.random.default_rng(operand), (kernel_count(n), n)
+    # The second operand is b: near the identity, it leaves the gaps of a open.
+    if operand:
+        return np.eye(n) + families.hermitian(rng, shape) / (20 * n**1.5)
+    return families.separated(rng, shape) / n

@@ -13,8 +13,6 @@ import pytest
 from array_api_compat import array_namespace, device, to_device
 
 BUILT_IN = ("numpy", "torch", "strict", "strict-device1", "jax", "cupy", "torch-cuda")
-# Each new shape costs these a compilation, so the quick run gives them a sample of the cases.
-COMPILING = ("jax",)
 _ADAPTERS = {entry.name: entry for entry in entry_points(group="anyeig.backends")}
 NAMES = tuple(dict.fromkeys([*BUILT_IN, *_ADAPTERS]))
 

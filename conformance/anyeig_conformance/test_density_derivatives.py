@@ -21,13 +21,6 @@ def _needs_autodiff(target):
     autodiff.transforms(target)
 
 
-def moved(target, t, points, directions, dtype=None):
-    return [
-        target.array(x, dtype) + t[0] * target.array(d, dtype)
-        for x, d in zip(points, directions, strict=True)
-    ]
-
-
 @pytest.mark.parametrize("kt", [0.1, 0])
 @pytest.mark.parametrize("given", ["n_electrons", "fermi_level"])
 def test_every_field_in_every_input(target, double, rng, kt, given):
@@ -44,19 +37,17 @@ def test_every_field_in_every_input(target, double, rng, kt, given):
             fields = references.density(h, s, kt=kt, level=amount)
         else:
             fields = references.density(h, s, amount if kt > 0 else 6, kt)
-        return np.stack([np.resize(x, 49) for x in fields[:count]])
+        return np.stack([np.broadcast_to(x, (7, 7)) for x in fields[:count]])
 
-    def curve(t):
-        rows = []
-        for i in range(count):  # one t for each field, so that each is judged by its own size
-            h, s, amount, kt = moved(target, t[i : i + 1], points, directions)
-            field = anyeig.density_matrix(h, s, kt=kt, **{given: amount})[i]
-            rows.append(xp.reshape(xp.broadcast_to(xp.astype(field, h.dtype), (7, 7)), (49,)))
-        return xp.stack(rows)
+    def curve(t):  # one t for each field, so that each is judged by its own size
+        h, s, amount, kt = autodiff.moved(target, t, points, directions)
+        fields = anyeig.density_matrix(h, s, kt=kt, **{given: amount})[:count]
+        fields = [xp.astype(x[i], h.dtype) for i, x in enumerate(fields)]
+        return xp.stack([xp.broadcast_to(x, (7, 7)) for x in fields])
 
     # At kt = 0 the Fermi level lies between two tied groups, where it has no derivative.
     xp, count = target.xp, 5 if kt else 4
-    exact = references.differences(reference, 1e-2)
+    exact = references.differences(reference, 3e-3)
     autodiff.check_curve(target, curve, exact, (1e-8, 1e-5), floor=1e-2)
 
 
@@ -70,8 +61,8 @@ def test_occupations_at_distinct_levels(target, rng):
         ]
 
     def curve(t):
-        h, s, electrons, kt = moved(target, t, points, directions)
-        return anyeig.density_matrix(h, s, n_electrons=electrons, kt=kt).occupations[None]
+        h, s, electrons, kt = autodiff.moved(target, t, points, directions)
+        return anyeig.density_matrix(h, s, n_electrons=electrons, kt=kt).occupations
 
     autodiff.check_curve(target, curve, references.differences(reference, 1e-2), (1e-8, 1e-5))
 
@@ -92,8 +83,8 @@ def test_a_padded_projector_with_ties_on_both_sides(target, double, rng, which):
         padded = (
             [np.pad(x, (1, 0), constant_values=1) for x in pair] for pair in (points, directions)
         )
-        a, b = moved(target, t, *padded)
-        return anyeig.projector(a, k, b=b, which=which, mask=target.array(np.arange(8) > 0))[None]
+        a, b = autodiff.moved(target, t, *padded)
+        return anyeig.projector(a, k, b=b, which=which, mask=target.array(np.arange(8) > 0))
 
     autodiff.check_curve(target, curve, references.differences(reference, 1e-2), (1e-8, 1e-5))
 
@@ -128,8 +119,8 @@ def test_molecules(target, name, kt, dtype, limits):
     points, directions, electrons, exact = molecule(name, kt)
 
     def curve(t):
-        h, s = moved(target, t, points, directions, dtype)
-        return anyeig.density_matrix(h, s, n_electrons=electrons, kt=kt).density[None]
+        h, s = autodiff.moved(target, t, points, directions, dtype)
+        return anyeig.density_matrix(h, s, n_electrons=electrons, kt=kt).density
 
     autodiff.check_curve(target, curve, exact, limits, dtype=dtype, name=f"xTB density, {dtype},")
 

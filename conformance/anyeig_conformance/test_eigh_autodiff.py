@@ -43,18 +43,15 @@ SOLVERS = {
 @pytest.mark.parametrize("solve", SOLVERS.values(), ids=SOLVERS)
 def test_two_orders_against_the_forward_pass(target, double, rng, solve):
     """With complex input this holds the derivatives to the phase rule."""
-    pair = families.pencil(rng, [-2, -1, 1, 3], double)
+    pair = families.smooth_pencil(rng, (4,), double)
     directions = families.hermitian(rng, (2, 4), double) / 10
     xp, mask = target.xp, target.array([True, False, True, True])
 
     def curve(t):
-        moved = (
-            target.array(x) + t * target.array(d) for x, d in zip(pair, directions, strict=True)
-        )
-        w, v = solve(*moved, mask=mask)
-        return xp.concat([xp.astype(w, v.dtype)[None, :], v])[None]
+        w, v = solve(*autodiff.moved(target, t, pair, directions), mask=mask)
+        return xp.concat([xp.astype(w, v.dtype)[:, None, :], v], axis=1)
 
-    exact = references.differences(lambda t: target.numpy(curve(t)), 1e-2)
+    exact = references.differences(lambda t: target.call(curve, np.array([t])), 1e-2)
     autodiff.check_curve(target, curve, exact, (1e-9, 1e-7))
 
 
@@ -66,11 +63,11 @@ def test_through_a_dropped_null_space(target, double, rng):
         w, v = with_metric(target.array(a), factor @ target.xp.conj(factor).mT, rcond=1e-8)
         return recompose(target, v[:, :3], target.xp.sin(w[:3]))[None]
 
-    exact = references.differences(lambda t: target.numpy(curve(t)), 1e-2)
+    exact = references.differences(lambda t: target.call(curve, np.array([t])), 1e-2)
     autodiff.check_curve(target, curve, exact, [1e-9])
 
 
-def test_rcond_where_b_has_ties(target, rng):
+def test_rcond_where_b_has_ties(target):
     b = np.diag([1.0, 1, 1])
 
     def loss(a, b, **options):
@@ -83,14 +80,14 @@ def test_rcond_where_b_has_ties(target, rng):
 
 
 def test_gradients_reach_l_inv(target, double, rng):
-    a, b = families.pencil(rng, [-1, 1, 2], double)
+    a, b = families.smooth_pencil(rng, (3,), double)
     l_inv, direction = np.linalg.inv(np.linalg.cholesky(b)), families.normal(rng, (3, 3), double)
 
     def curve(t):
         moved = target.array(l_inv) + t * target.array(np.tril(direction))
         return anyeig.eighb(target.array(a), l_inv=moved).eigenvectors[None]
 
-    exact = references.differences(lambda t: target.numpy(curve(t)), 2e-3)
+    exact = references.differences(lambda t: target.call(curve, np.array([t])), 2e-3)
     autodiff.check_curve(target, curve, exact, (1e-9, 1e-7))
 
 
@@ -150,9 +147,9 @@ def test_split_on_a_smeared_density_written_by_hand(target, scheme, rng, name):
     h_dot, s_dot = families.hermitian(rng, (2, len(h))) / len(h)
 
     def curve(t):
-        moved = target.array(h) + t * target.array(h_dot), target.array(s) + t * target.array(s_dot)
+        moved = autodiff.moved(target, t, (h, s), (h_dot, s_dot))
         w, v = anyeig.eigh(*moved, scheme=scheme, broadening="split")
-        return recompose(target, v, 1 - target.xp.tanh((w - level) / (2 * kt)))[None]
+        return recompose(target, v, 1 - target.xp.tanh((w - level) / (2 * kt)))
 
     def reference(t):
         return references.density(h + t * h_dot, s + t * s_dot, kt=kt, level=level)[0][None]
@@ -168,7 +165,7 @@ def test_split_at_every_gap(target, rng, name):
     direction = families.hermitian(rng, a.shape[:-1])
 
     def curve(t):
-        moved = target.array(a) + t[:, None, None] * target.array(direction)
+        (moved,) = autodiff.moved(target, t, [a], [direction])
         w, v = anyeig.eigh(moved, broadening="split")
         return recompose(target, v, f(target.xp, w))
 

@@ -1,4 +1,4 @@
-"""`eigh_vjp` and `eigh_jvp`: the derivative rule of `eigh`, on libraries with or without autodiff."""
+"""`eigh_vjp` and `eigh_jvp`: the derivative rule of `eigh`, with no need of autodiff."""
 
 import warnings
 
@@ -37,7 +37,7 @@ def recomposed(c, f, df):
 def test_both_modes_agree_with_the_forward_pass(
     target, double, rng, broadening, generalised, masked
 ):
-    a, b = families.pencil(rng, np.tile([-2, -1, 1, 3], (2, 1)), double)
+    a, b = families.smooth_pencil(rng, (2, 4), double)
     a_dot, b_dot, v_bar = families.normal(rng, (3, 2, 4, 4), double)  # none is Hermitian
     b, b_dot = (b, b_dot / 10) if generalised else (None, None)
     mask = target.array([[True, False, True, True], [True] * 4]) if masked else None

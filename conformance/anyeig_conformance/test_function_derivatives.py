@@ -41,8 +41,7 @@ def sweep(name, spectrum, kind):
 
 
 def along(target, function, a, direction):
-    a, direction = target.array(a), target.array(direction)
-    return lambda t: function(a + t[:, None, None] * direction)
+    return lambda t: function(*autodiff.moved(target, t, [a], [direction]))
 
 
 @every_sweep

@@ -75,7 +75,7 @@ def test_inputs_are_left_alone_and_results_repeat(target, dtype, rng, count):
     first = everything()
     target.call(anyeig.eigh, 1e6 * families.hermitian(rng, (count, 5), dtype))
     for x, y in zip(
-        [*first, *given], everything() + [*map(target.numpy, (a, b, mask))], strict=True
+        [*first, *given], [*everything(), *map(target.numpy, (a, b, mask))], strict=True
     ):
         np.testing.assert_array_equal(x, y)
 

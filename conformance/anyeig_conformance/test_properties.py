@@ -29,9 +29,9 @@ SPECTRA = {
 
 
 @pytest.fixture(autouse=True)
-def _needs_no_compilation(target):
-    if target.name in targets.COMPILING and not effort.is_long():
-        pytest.skip("compiles for each shape: left to the long run")
+def _too_many_shapes_for_a_sample(target):
+    if reason := effort.sampled(targets.chosen()).get(target.name):
+        pytest.skip(reason)
 
 
 class Case(NamedTuple):
