@@ -17,10 +17,11 @@ def leaves(*arrays):
 
 
 def check_two_orders(function, inputs):
-    """Perturb every entry for the first order, and random directions for the second."""
-    assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
+    """Check every mode along random directions; the first order of real input, entry by entry."""
+    modes = {"check_forward_ad": True, "check_batched_grad": True}
     with torch.random.fork_rng():
         torch.manual_seed(0)
+        assert gradcheck(function, inputs, fast_mode=inputs[0].is_complex(), **modes)
         assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 

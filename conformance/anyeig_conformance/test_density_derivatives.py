@@ -147,3 +147,17 @@ def test_an_empty_batch(target):
         return target.xp.sum(anyeig.density_matrix(h, n_electrons=2, kt=0.1).density)
 
     assert autodiff.gradients(target, loss, np.zeros((0, 3, 3)))[0].shape == (0, 3, 3)
+
+
+@pytest.mark.parametrize("kt", [0.1, 0])
+def test_padding_is_never_read_and_gets_no_gradient(target, rng, kt):
+    pair, mask = families.pencil(rng, LEVELS), np.arange(9) % 8 > 0
+
+    def loss(h, s, mask=None):
+        fields = anyeig.density_matrix(h, s, n_electrons=6, kt=kt, mask=target.array(mask))
+        return sum(target.xp.sum(x * x) for x in fields[:4])
+
+    padded = (np.pad(x, 1, constant_values=np.nan) for x in pair)
+    found = autodiff.gradients(target, lambda h, s: loss(h, s, mask), *padded)
+    for x, plain in zip(found, autodiff.gradients(target, loss, *pair), strict=True):
+        checks.close(x, np.pad(plain, 1), 1e-12)

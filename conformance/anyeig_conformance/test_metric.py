@@ -98,3 +98,22 @@ def test_a_badly_scaled_b_is_not_singular(run, rng):
     a, b = families.pencil(rng, [1, 2, 3, 4])
     scales = np.outer(*[[1e-12, 1, 1e6, 1e-3]] * 2)
     checks.close(run(anyeig.eigvalsh, a * scales, b * scales), [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("scheme", ["chol", "lowd", "stable"])
+@pytest.mark.parametrize("count", [1, 5])
+def test_every_pair_is_accurate_at_any_condition(target, dtype, rng, scheme, count):
+    """Well and ill conditioned metrics share a batch, and each has a row of padding."""
+    digits, limit = (6, 1e-4) if dtype.char in "fF" else (14, 1e-9)
+    spectra = np.tile([np.logspace(0, -x, 8) for x in np.linspace(0, digits, 7)], (count, 1))
+    a, b = (
+        families.hermitian(rng, spectra.shape, dtype),
+        families.with_spectrum(rng, spectra, dtype),
+    )
+    padded = (np.pad(x, [(0, 0), (1, 0), (1, 0)]) for x in (a, b))
+    w, v = target.call(anyeig.eigh, *padded, mask=np.arange(9) > 0, scheme=scheme)
+    a, b, w, v = map(checks.widen, (a, b, w[:, None, :8], v[:, 1:, :8]))
+    size = np.linalg.norm(a, 2, axis=(-2, -1), keepdims=True) + np.abs(w)
+    size = size * np.linalg.norm(v, axis=-2, keepdims=True)
+    checks.within(f"backward error, {dtype}", np.abs(a @ v - b @ v * w) / size, limit)
+    assert np.all(np.diff(w) >= 0)
