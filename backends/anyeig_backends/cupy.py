@@ -1,29 +1,96 @@
-"""The CuPy adapter, on CuPy's own `linalg`. It has not run on a GPU."""
+"""The CuPy adapter. It has not run on a GPU."""
 
-import array_api_compat.cupy as xp
+import types
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat.cupy
+import cupy
 import cupyx
+from cupyx.scipy.linalg import solve_triangular
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, epsilon, select
+from anyeig._matrix import identity
+from anyeig_backends import cuda
+from anyeig_backends.cuda import audit
 from anyeig_backends.generic import GenericBackend
+
+# array-api-compat writes these two with boolean indices, which wait for the device.
+xp: Any = types.ModuleType("anyeig_backends.cupy.xp")
+vars(xp).update(vars(array_api_compat.cupy), clip=cupy.clip, sign=cupy.sign)
+
+
+def _suits_jacobi(count: int, n: int) -> bool:
+    """Choose between one call of batched Jacobi and one call of syevd for each matrix.
+
+    Jacobi does several times the arithmetic, and a loop pays each call's latency. The crossover
+    is an estimate, not a measurement; benchmarks/gpu_check.py times stacks on both sides.
+    """
+    return count > 1 and n <= min(16 * count, 256)
+
+
+class CupyGpu(cuda.Gpu):
+    backend: GenericBackend
+    # Jacobi's workspace is reported to overflow near two million small matrices (cupy#7261).
+    matrices_per_call = 2**18
+
+    def routine(self, count: int, n: int) -> str:
+        if _suits_jacobi(count, n):
+            return "cuSOLVER's batched Jacobi routine solves them"
+        return "cuSOLVER's syevd solves them one by one"
+
+    def library_eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
+        # CuPy gives Jacobi any stack, and syevd any single matrix.
+        with cupyx.errstate(linalg="ignore"):
+            if _suits_jacobi(len(a), a.shape[-1]):
+                w, v = self.backend.library_eigh(a, vectors=vectors)
+            else:
+                ws, vs = zip(
+                    *(self.backend.library_eigh(x, vectors=vectors) for x in a), strict=True
+                )
+                w, v = xp.stack(ws), xp.stack(vs) if vectors else None
+        return audit.eigenvalues(xp, a, w), v
+
+    def contiguous(self, x: Array) -> Array:
+        return cupy.ascontiguousarray(x)
+
+    def address(self, x: Array) -> int:
+        return x.data.ptr
+
+    def queue(self, x: Array) -> tuple[int, int]:
+        return x.device.id, cupy.cuda.get_current_stream().ptr
 
 
 class CupyBackend(GenericBackend):
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
-        return self.library_eigh(a, vectors=vectors)
+        return _GPU.eigh(a, vectors=vectors)
 
     def cholesky(self, b: Array) -> Array:
-        # cuSOLVER stops at a bad pivot and leaves finite numbers, and asking it whether it did
-        # would synchronise. A finished factor reproduces the diagonal of b.
         with cupyx.errstate(linalg="ignore"):
-            lower = xp.linalg.cholesky(b)
-        target = diagonal(xp, b)
-        error = xp.abs(xp.sum(xp.abs(lower) ** 2, axis=-1) - target)
-        finished = xp.all(error <= 8 * b.shape[-1] * epsilon(xp, b) * target, axis=-1)
-        return select(xp, finished[..., None, None], lower, xp.nan)
+            return audit.cholesky_factor(xp, b, xp.linalg.cholesky(b))
+
+    def invert_upper(self, u: Array) -> Array:
+        return solve_triangular(u, xp.broadcast_to(identity(xp, u), u.shape))
+
+    def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+        return _GPU.accelerate(primitive, *arrays, **options)
+
+    def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
+        return _GPU.route(shape)
+
+    def asarray(self, x: Array) -> Array:
+        # CuPy computes and allocates on the current device, wherever the operands are.
+        current = cupy.cuda.runtime.getDevice()
+        if x.device.id != current:
+            raise TypeError(
+                f"the array is on GPU {x.device.id}, but CuPy's current device is GPU {current}. "
+                "Make the call inside `with array.device:`."
+            )
+        return x
 
     def is_readable(self, x: Array) -> bool:
         return True
 
 
 BACKEND = CupyBackend(xp, "cupy")
+_GPU = CupyGpu(BACKEND)

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from anyeig._backend import Array, Arrays, Rule
 from anyeig._matrix import select
 from anyeig_backends import cpu
+from anyeig_backends.cuda.torch import TorchGpu
 from anyeig_backends.generic import GenericBackend
 from anyeig_backends.torch import autograd, facts
 from anyeig_backends.torch import namespace as xp
@@ -35,6 +36,8 @@ class TorchBackend(GenericBackend):
         return autograd.slope(f)
 
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
+        if _GPU.takes(a):
+            return _GPU.eigh(a, vectors=vectors)
         w, v = self.library_eigh(a, vectors=vectors)
         if w.dtype == torch.float32 and self.is_on_host(w):
             # MKL's single precision solver breaks down on matrices with many zero rows.
@@ -62,9 +65,13 @@ class TorchBackend(GenericBackend):
         present = [x for x in arrays if x is not None]
         if all(map(self.is_on_host, present)) and not self.is_tracked(*present):
             return cpu.accelerate(self, primitive, arrays, options)
+        if all(map(_GPU.takes, present)):
+            return _GPU.accelerate(primitive, *arrays, **options)
         return primitive(self, *arrays, **options)
 
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
+        if like.is_cuda:
+            return _GPU.route(shape)
         return cpu.route(shape) if like.is_cpu else super().route(shape, like)
 
     def exact_arithmetic(self) -> contextlib.AbstractContextManager[Any]:
@@ -108,3 +115,4 @@ class TorchBackend(GenericBackend):
 
 
 BACKEND = TorchBackend(xp, "torch")
+_GPU = TorchGpu(BACKEND)

@@ -1,0 +1,28 @@
+"""Turn a failure of cuSOLVER into NaN, on the device.
+
+It leaves finite numbers when it fails, and CuPy shows its status only by synchronising.
+"""
+
+from typing import Any
+
+from anyeig._backend import Array
+from anyeig._errors import blank
+from anyeig._matrix import diagonal, epsilon
+
+
+def cholesky_factor(xp: Any, b: Array, lower: Array) -> Array:
+    """Blank each factor that stopped at a bad pivot: a finished one gives back b's diagonal."""
+    target = diagonal(xp, b)
+    error = xp.abs(xp.sum(xp.abs(lower) ** 2, axis=-1) - target)
+    return blank(xp, ~xp.all(error <= 8 * b.shape[-1] * epsilon(xp, b) * target, axis=-1), lower)
+
+
+def eigenvalues(xp: Any, a: Array, w: Array) -> Array:
+    """Blank each spectrum that lacks part of the Frobenius norm of its matrix, of moderate scale.
+
+    That part is what an iteration left off the diagonal. It counts squared, so only a gross
+    failure shows.
+    """
+    target = xp.sum(xp.abs(a) ** 2, axis=(-2, -1))
+    error = xp.abs(xp.sum(w * w, axis=-1) - target)
+    return blank(xp, ~(error <= epsilon(xp, a) ** (1 / 3) * target), w)

@@ -1,0 +1,344 @@
+// The standard eigenproblem for a stack of small matrices: checks, scaling, Householder reduction,
+// implicit QL, order and phase, in one launch. It is held equal to `anyeig._solve.solve`.
+//
+// A block is one warp, which divides into teams. Each team keeps one matrix in shared memory, and
+// each member owns some of its rows or columns. Every barrier is reached by the whole warp, and no
+// team's arithmetic depends on another's.
+//
+// kernel.py defines REAL, IS_COMPLEX, ORDER, TEAM_SIZE and the constants in capitals that the
+// portable code shares. There is no #include, so NVRTC needs no CUDA toolkit.
+
+using Real = REAL;
+constexpr int N = ORDER;
+constexpr int TEAMS = 32 / TEAM_SIZE;
+constexpr int PITCH = N | 1;  // odd, so that a column lies in as many banks as a row
+constexpr unsigned WARP = 0xffffffffu;
+constexpr int SWEEPS_PER_VALUE = 30;  // LAPACK's limit
+// Matrices are scaled to this power of two. Even in float32, sums of squares then stay finite,
+// and a bulge of eps^4 times the matrix keeps a square that is a normal number.
+constexpr int WORKING_EXPONENT = 50;
+
+// Scalars
+
+struct Complex {
+    Real re, im;
+    Complex() = default;
+    __device__ Complex(Real re, Real im = 0) : re(re), im(im) {}
+};
+
+__device__ inline Complex operator+(Complex x, Complex y) { return {x.re + y.re, x.im + y.im}; }
+__device__ inline Complex operator-(Complex x, Complex y) { return {x.re - y.re, x.im - y.im}; }
+__device__ inline Complex operator*(Complex x, Real y) { return {x.re * y, x.im * y}; }
+__device__ inline Complex operator*(Complex x, Complex y) {
+    return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re};
+}
+
+#if IS_COMPLEX
+using Scalar = Complex;
+__device__ inline Real real(Scalar x) { return x.re; }
+__device__ inline Real imag(Scalar x) { return x.im; }
+__device__ inline Scalar conj(Scalar x) { return {x.re, -x.im}; }
+__device__ inline Real abs_squared(Scalar x) { return x.re * x.re + x.im * x.im; }
+#else
+using Scalar = Real;
+__device__ inline Real real(Scalar x) { return x; }
+__device__ inline Real imag(Scalar) { return 0; }
+__device__ inline Scalar conj(Scalar x) { return x; }
+__device__ inline Real abs_squared(Scalar x) { return x * x; }
+#endif
+
+// Teams
+
+// The arrays of a warp's teams are interleaved, which gives each team its own banks.
+template <class T>
+struct Line {
+    T* first;
+    __device__ T& operator[](int i) const { return first[i * TEAMS]; }
+};
+
+struct Grid {
+    Scalar* first;
+    __device__ Line<Scalar> operator[](int i) const { return {first + i * PITCH * TEAMS}; }
+};
+
+__device__ inline int team() { return threadIdx.x % TEAMS; }
+__device__ inline int member() { return threadIdx.x / TEAMS; }
+
+#define FOR_OWN(i, stop) for (int i = member(); i < (stop); i += TEAM_SIZE)
+
+__device__ inline bool any_in_team(bool holds) {
+    constexpr unsigned first_team = WARP / (WARP >> (32 - TEAMS));  // one bit in every TEAMS
+    return __ballot_sync(WARP, holds) & (first_team << team());
+}
+
+__device__ inline Real largest(Line<Real> x) {
+    Real result = x[0];
+    for (int i = 1; i < N; ++i) result = fmax(result, x[i]);
+    return result;
+}
+
+// Steps. Each ends with a barrier, so the next may read what any member wrote.
+
+// Copy a matrix. Return whether it is finite, and leave the size of each column in `sizes`.
+__device__ inline bool load(const Scalar* source, Grid a, Line<Real> sizes) {
+    bool finite = true;
+    FOR_OWN(j, N) {
+        Real size = 0;
+        for (int i = 0; i < N; ++i) {
+            const Scalar x = a[i][j] = source[i * N + j];
+            size = fmax(size, fmax(fabs(real(x)), fabs(imag(x))));
+            finite &= isfinite(real(x)) && isfinite(imag(x));
+        }
+        sizes[j] = size;
+    }
+    __syncwarp();
+    return !any_in_team(!finite);
+}
+
+// Scale exactly to the working size, or to zero unless finite. Return the exponent of the factor.
+__device__ inline int normalize(Grid a, Line<Real> sizes, bool finite) {
+    int exponent;
+    frexp(finite ? largest(sizes) : Real(0), &exponent);
+    exponent = WORKING_EXPONENT - exponent;
+    // The factor itself can overflow.
+    const Real half = ldexp(Real(1), exponent / 2), rest = ldexp(Real(1), exponent - exponent / 2);
+    FOR_OWN(j, N) {
+        for (int i = 0; i < N; ++i) a[i][j] = finite ? a[i][j] * half * rest : Scalar(0);
+    }
+    __syncwarp();
+    return exponent;
+}
+
+// Find the largest modulus in row i and column i together, for each i.
+__device__ inline void measure_rows(Grid a, Line<Real> rows) {
+    FOR_OWN(i, N) {
+        Real square = 0;
+        for (int j = 0; j < N; ++j) {
+            square = fmax(square, fmax(abs_squared(a[i][j]), abs_squared(a[j][i])));
+        }
+        rows[i] = sqrt(square);
+    }
+    __syncwarp();
+}
+
+// Take the Hermitian part. Return whether the matrix was plainly not Hermitian, by the rule of
+// `anyeig._checks`. An infinite tolerance allows infinity or NaN, and nothing exceeds either.
+__device__ inline bool symmetrize(Grid a, Line<Real> rows, Real tolerance, int exponent) {
+    const Real size = largest(rows);
+    const Real step = fmin(tolerance * size, ldexp(Real(GRADCHECK_STEP), exponent));
+    bool asymmetric = false;
+    FOR_OWN(i, N) {
+        for (int j = 0; j <= i; ++j) {
+            const Scalar skew = conj(a[j][i]) - a[i][j], mean = a[i][j] + skew * Real(0.5);
+            const Real allowed = tolerance * fmin(rows[i], rows[j]) + Real(NOISE) * size + step;
+            asymmetric |= abs_squared(skew) > allowed * allowed;
+            a[i][j] = mean;
+            a[j][i] = conj(mean);
+        }
+    }
+    __syncwarp();
+    return any_in_team(asymmetric);
+}
+
+// Reduce to real (d, e), from the last row, where the reduction by an ill-conditioned b puts the
+// large entries. Reflector k is I - tau[k] u u^H, and row k keeps its u.
+__device__ inline void tridiagonalize(
+    Grid a, Real negligible, Line<Real> d, Line<Real> e, Line<Scalar> tau, Line<Scalar> y
+) {
+    for (int k = N - 1; k > 0; --k) {
+        const Scalar alpha = a[k - 1][k];
+        Real rest = imag(alpha) * imag(alpha);
+        for (int i = 0; i < k - 1; ++i) rest += abs_squared(a[i][k]);
+        Real beta = real(alpha);
+        Scalar t = 0, factor = 0;
+        if (rest > negligible * negligible) {
+            beta = -copysign(sqrt(rest + beta * beta), beta);
+            const Scalar shifted = alpha - beta;
+            t = shifted * (-1 / beta);
+            factor = conj(shifted) * (1 / abs_squared(shifted));
+        }
+        const Line<Scalar> u = a[k];
+        FOR_OWN(i, k) u[i] = i == k - 1 ? Scalar(1) : a[i][k] * factor;
+        if (member() == 0) tau[k] = t, e[k - 1] = beta;
+        __syncwarp();
+
+        FOR_OWN(i, k) {
+            Scalar sum = 0;
+            for (int j = 0; j < k; ++j) sum = sum + a[i][j] * u[j];
+            y[i] = sum;
+        }
+        __syncwarp();
+
+        // A becomes A - q u^H - u q^H, with q = t y - overlap u.
+        Real overlap = 0;
+        for (int i = 0; i < k; ++i) overlap += real(conj(u[i]) * y[i]);
+        overlap *= abs_squared(t) / 2;
+        __syncwarp();
+        FOR_OWN(i, k) y[i] = t * y[i] - u[i] * overlap;
+        __syncwarp();
+        FOR_OWN(i, k) {
+            const Scalar u_i = u[i], q_i = y[i];
+            for (int j = 0; j < k; ++j) a[i][j] = a[i][j] - q_i * conj(u[j]) - u_i * conj(y[j]);
+        }
+        __syncwarp();
+    }
+    FOR_OWN(i, N) d[i] = real(a[i][i]);
+    __syncwarp();
+}
+
+// Overwrite the reflectors by their product, which grows by a row and a column at each step.
+__device__ inline void accumulate_reflectors(Grid z, Line<Scalar> tau) {
+    for (int k = 1; k <= N; ++k) {
+        FOR_OWN(j, k) z[j][k - 1] = z[k - 1][j] = Scalar(j == k - 1);
+        __syncwarp();
+        if (k == N) return;
+        const Line<Scalar> u = z[k];
+        FOR_OWN(j, k) {
+            Scalar weight = 0;
+            for (int i = 0; i < k; ++i) weight = weight + conj(u[i]) * z[i][j];
+            weight = weight * tau[k];
+            for (int i = 0; i < k; ++i) z[i][j] = z[i][j] - u[i] * weight;
+        }
+        __syncwarp();
+    }
+}
+
+struct Span {
+    int lo, hi;
+};
+
+// Return the first rows, from `lo` on, that are still coupled; hi == lo if there are none.
+__device__ inline Span coupled_rows(Line<Real> d, Line<Real> e, int lo, Real negligible) {
+    int hi = lo;
+    for (; hi < N - 1; ++hi) {
+        const Real noise = Real(EPSILON / 2) * (fabs(d[hi]) + fabs(d[hi + 1])) + negligible;
+        if (fabs(e[hi]) > noise) continue;
+        if (hi > lo) break;
+        ++lo;
+    }
+    return {lo, hi};
+}
+
+// Chase a bulge from row hi up to row lo, with Wilkinson's shift, and log the rotations.
+__device__ inline void ql_sweep(
+    Line<Real> d, Line<Real> e, Span span, Line<Real> cosines, Line<Real> sines
+) {
+    const Real half_gap = (d[span.lo + 1] - d[span.lo]) / 2, pull = e[span.lo] * e[span.lo];
+    const Real root = half_gap + copysign(sqrt(half_gap * half_gap + pull), half_gap);
+    Real below = d[span.hi], x = below - (d[span.lo] - pull / root), c = 1, s = 1;
+    for (int k = span.hi - 1; k >= span.lo; --k) {
+        const Real bulge = s * e[k], coupling = c * e[k], square = x * x + bulge * bulge;
+        const bool turns = square > Real(SMALLEST_NORMAL);
+        const Real length = turns ? sqrt(square) : x, inverse = 1 / length;
+        cosines[k] = c = turns ? x * inverse : 1;
+        sines[k] = s = turns ? bulge * inverse : 0;
+        const Real mixed = (d[k] - below) * s + 2 * c * coupling;
+        e[k + 1] = length;
+        d[k + 1] = below + s * mixed;
+        below = d[k] - s * mixed;
+        x = c * mixed - coupling;
+    }
+    d[span.lo] = below, e[span.lo] = x, e[span.hi] = 0;
+}
+
+__device__ inline void rotate_vectors(Grid z, Span span, Line<Real> cosines, Line<Real> sines) {
+    FOR_OWN(i, N) {
+        Scalar right = z[i][span.hi];
+        for (int k = span.hi - 1; k >= span.lo; --k) {
+            const Scalar left = z[i][k];
+            z[i][k + 1] = right * cosines[k] + left * sines[k];
+            right = left * cosines[k] - right * sines[k];
+        }
+        z[i][span.lo] = right;
+    }
+}
+
+// Turn d into the eigenvalues, and z with it. Return whether that converged. The recurrence is
+// serial, so one member runs it, beside those of the other teams.
+__device__ inline bool diagonalize(
+    Line<Real> d, Line<Real> e, Real negligible, Grid z, bool vectors,
+    Line<Real> cosines, Line<Real> sines, Span& shared_span
+) {
+    Span span = {0, 0};
+    for (int sweep = 0; sweep < SWEEPS_PER_VALUE * N; ++sweep) {
+        if (member() == 0) {
+            shared_span = span = coupled_rows(d, e, span.lo, negligible);
+            if (span.lo < span.hi) ql_sweep(d, e, span, cosines, sines);
+        }
+        __syncwarp();
+        span = shared_span;
+        if (vectors) rotate_vectors(z, span, cosines, sines);
+        __syncwarp();
+        if (!__ballot_sync(WARP, span.lo < span.hi)) break;
+    }
+    return span.lo == span.hi;
+}
+
+// Return the place of d[j] in ascending order.
+__device__ inline int rank_of(Line<Real> d, int j) {
+    int rank = 0;
+    for (int i = 0; i < N; ++i) rank += d[i] < d[j] || (d[i] == d[j] && i < j);
+    return rank;
+}
+
+// Write column j under the rule of `anyeig._phase`, times `poison`.
+__device__ inline void store_vector(Grid z, int j, Real poison, Scalar* column) {
+    Real tied = 0;
+    for (int i = 0; i < N; ++i) tied = fmax(tied, abs_squared(z[i][j]));
+    tied *= Real(TIE_RATIO * TIE_RATIO);
+    int pivot = 0;
+    while (pivot < N - 1 && abs_squared(z[pivot][j]) < tied) ++pivot;
+    const Real height = sqrt(abs_squared(z[pivot][j])) * poison;
+    const Scalar phase = IS_COMPLEX ? conj(z[pivot][j]) * (1 / height)
+                                    : Scalar(copysign(Real(1), real(z[pivot][j])) * poison);
+    for (int i = 0; i < N; ++i) column[i * N] = i == pivot ? Scalar(height) : z[i][j] * phase;
+}
+
+// `kernel.Job` has the same fields.
+struct Job {
+    const Scalar* a;
+    Real* w;
+    Scalar* v;  // null if only values are wanted
+    signed char* status;
+    long long count;
+    double tolerance;
+};
+
+extern "C" __global__ void __launch_bounds__(32) solve(Job job) {
+    __shared__ Scalar matrices[N * PITCH * TEAMS], scalars[2][N * TEAMS];
+    __shared__ Real reals[4][N * TEAMS];
+    __shared__ Span spans[TEAMS];
+    const Grid a = {matrices + team()};
+    const Line<Scalar> tau = {scalars[0] + team()}, y = {scalars[1] + team()};
+    const Line<Real> d = {reals[0] + team()}, e = {reals[1] + team()};
+    const Line<Real> cosines = {reals[2] + team()}, sines = {reals[3] + team()};
+
+    // Teams past the end repeat the last matrix, because the barriers need them.
+    const long long index = (long long)blockIdx.x * TEAMS + team();
+    const bool finite = load(job.a + (index < job.count ? index : job.count - 1) * N * N, a, d);
+    const int exponent = normalize(a, d, finite);
+    measure_rows(a, d);
+    const bool asymmetric = symmetrize(a, d, Real(job.tolerance), exponent);
+
+    const Real negligible = ldexp(Real(EPSILON * EPSILON), WORKING_EXPONENT - 1);
+    tridiagonalize(a, negligible, d, e, tau, y);
+    if (job.v) accumulate_reflectors(a, tau);
+    const bool converged = diagonalize(d, e, negligible, a, job.v, cosines, sines, spans[team()]);
+
+    bool overflow = false;
+    FOR_OWN(j, N) overflow |= !isfinite(ldexp(d[j], -exponent));
+    overflow = any_in_team(overflow);
+    if (index >= job.count) return;
+    const int status = !finite      ? STATUS_A_NOT_FINITE
+                       : asymmetric ? STATUS_A_NOT_HERMITIAN
+                       : !converged ? STATUS_NO_CONVERGENCE
+                       : overflow   ? STATUS_OVERFLOW
+                                    : STATUS_OK;
+    if (member() == 0) job.status[index] = status;
+    const Real poison = status == STATUS_OK ? Real(1) : Real(nan(""));
+    FOR_OWN(j, N) {
+        const int rank = status == STATUS_OK ? rank_of(d, j) : j;
+        job.w[index * N + rank] = ldexp(d[j], -exponent) * poison;
+        if (job.v) store_vector(a, j, poison, job.v + index * N * N + rank);
+    }
+}

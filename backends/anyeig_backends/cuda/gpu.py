@@ -1,0 +1,114 @@
+"""The routes for arrays on a GPU, shared by CuPy and torch. None has run on one."""
+
+import abc
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+from anyeig import _solve as portable
+from anyeig._backend import Array, Backend, device
+from anyeig._matrix import epsilon, is_complex, real
+from anyeig_backends.cuda.kernel import LARGEST_ORDER, Job, Variant
+
+# cuSOLVER counts its workspace in 32 bits. This leaves room for 16 times the matrices.
+_ENTRIES_PER_CALL = 2**27
+
+_kernel_is_on = False
+
+
+def use_kernel(enabled: bool = True) -> bool:
+    """Switch the CUDA kernel on or off, for all threads, and return the former setting.
+
+    It is off by default, because it has not run on a GPU. It needs the package cuda-bindings.
+    """
+    global _kernel_is_on
+    if enabled:
+        importlib.import_module("anyeig_backends.cuda.driver")  # fail here, not in a solve
+    former, _kernel_is_on = _kernel_is_on, enabled
+    return former
+
+
+def _suits_kernel(n: int) -> bool:
+    return _kernel_is_on and 0 < n <= LARGEST_ORDER
+
+
+class Gpu(abc.ABC):
+    """Implements `eigh`, `accelerate` and `route` of a backend. A library fills in the rest."""
+
+    matrices_per_call: int
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    @abc.abstractmethod
+    def routine(self, count: int, n: int) -> str:
+        """Describe how `library_eigh` solves a stack."""
+
+    @abc.abstractmethod
+    def library_eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
+        """Implement `Backend.eigh` for one chunk, of shape (count, n, n)."""
+
+    @abc.abstractmethod
+    def contiguous(self, x: Array) -> Array:
+        """Return an array whose memory holds the values of `x` in C order."""
+
+    @abc.abstractmethod
+    def address(self, x: Array) -> int:
+        """Return the address of the first entry."""
+
+    @abc.abstractmethod
+    def queue(self, x: Array) -> tuple[int, int]:
+        """Return the number of the device of `x`, and the handle of the caller's stream there."""
+
+    def route(self, shape: tuple[int, ...]) -> tuple[str, str]:
+        count, n = math.prod(shape[:-2]), shape[-1]
+        if _suits_kernel(n):
+            return "cuda", f"the CUDA kernel is switched on, and takes matrices of order {n}"
+        why = f"takes orders 1 to {LARGEST_ORDER}" if _kernel_is_on else "is not switched on"
+        routine = self.routine(min(count, self._chunk_length(n)), n)
+        return "linalg", f"the CUDA kernel {why}, so {routine}"
+
+    def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+        # With b or a mask the portable solve runs, and reaches the kernel through `eigh`.
+        if primitive is portable.solve:
+            a, *others = arrays
+            if all(x is None for x in others) and _suits_kernel(a.shape[-1]):
+                return self._on_kernel(a, options["vectors"], options["tolerance"])
+        return primitive(self.backend, *arrays, **options)
+
+    def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
+        xp, n = self.backend.xp, a.shape[-1]
+        if _suits_kernel(n):
+            return self._on_kernel(a, vectors, None)[:2]
+        stack, length = xp.reshape(a, (-1, n, n)), self._chunk_length(n)
+        chunks = (stack[i : i + length, ...] for i in range(0, stack.shape[0], length))
+        w, v = zip(*(self.library_eigh(x, vectors=vectors) for x in chunks), strict=True)
+        return _join(xp, w, a.shape[:-1]), _join(xp, v, a.shape) if vectors else None
+
+    def launch(self, variant: Variant, job: Job, like: Array) -> None:
+        """Queue a job behind the caller's work on the device of `like`."""
+        from anyeig_backends.cuda import driver
+
+        driver.launch(variant, job, *self.queue(like))
+
+    def _chunk_length(self, n: int) -> int:
+        return max(1, min(self.matrices_per_call, _ENTRIES_PER_CALL // max(n * n, 1)))
+
+    def _on_kernel(
+        self, a: Array, vectors: bool, tolerance: float | None
+    ) -> tuple[Array, Array | None, Array]:
+        # Both libraries reuse memory in stream order, so a copy may be dropped once it is queued.
+        xp, batch, a = self.backend.xp, a.shape[:-2], self.contiguous(a)
+        w = xp.empty(a.shape[:-1], dtype=real(xp, a).dtype, device=device(a))
+        v = xp.empty(a.shape, dtype=a.dtype, device=device(a)) if vectors else None
+        status = xp.empty(batch, dtype=xp.int8, device=device(a))
+        addresses = (None if x is None else self.address(x) for x in (a, w, v, status))
+        job = Job(*addresses, math.prod(batch), math.inf if tolerance is None else tolerance)
+        variant = Variant(a.shape[-1], epsilon(xp, a) < 1e-10, is_complex(xp, a))
+        self.launch(variant, job, a)
+        return w, v, status
+
+
+def _join(xp: Any, chunks: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
+    return xp.reshape(chunks[0] if len(chunks) == 1 else xp.concat(chunks), shape)
