@@ -1,0 +1,34 @@
+"""NVRTC accepts the CUDA kernel. Nothing here runs it."""
+
+import re
+
+import pytest
+
+from anyeig_backends.cuda.kernel import LARGEST_ORDER, Variant
+
+pytest.importorskip("cuda.bindings")
+
+from anyeig_backends.cuda import driver
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant(1, is_double=False, is_complex=False),
+        Variant(3, is_double=True, is_complex=False),
+        Variant(8, is_double=False, is_complex=True),
+        # This takes the most shared memory, and NVRTC refuses more than a block can have.
+        Variant(LARGEST_ORDER, is_double=True, is_complex=True),
+    ],
+    ids=str,
+)
+def test_compiles_for_an_h100(variant):
+    cubin = driver.compile_cubin(variant.source(), 90)
+    assert cubin.startswith(b"\x7fELF")
+    assert b".text.solve\0" in cubin
+
+
+def test_a_compile_error_shows_its_place():
+    source = Variant(2, is_double=True, is_complex=False).source() + "not C++"
+    with pytest.raises(RuntimeError, match=re.escape("eigh.cu(")):
+        driver.compile_cubin(source, 90)
