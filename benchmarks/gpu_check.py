@@ -37,9 +37,10 @@ CHECKS_END, TIMINGS_END, GRACE = 290, 450, 10
 ROUTES = ("default", "kernel")
 # (dtype, n, count). Those above n = 32 lie on both sides of the CuPy adapter's choice of routine.
 CASES = [(dtype, n, 16_000) for dtype in ("float32", "float64") for n in (3, 8, 16, 32)]
-CASES += [("complex64", 8, 16_000), ("complex128", 32, 16_000), ("float32", 3, 1_000_000)]
+CASES += [("complex64", 8, 16_000), ("complex128", 32, 16_000)]
 CASES += [("float64", n, count) for n, count in [(8, 1), (64, 2), (64, 256), (256, 8), (256, 32)]]
 CASES += [("float64", 512, 8), ("float64", 2048, 1)]
+CASES += [("float32", 3, 1_000_000)]  # last, because it is past the limits of some peers
 
 
 def pytest_configure():
@@ -147,6 +148,9 @@ def run_timings(names, rehearse):
     jax = importlib.import_module("jax")
     jax.config.update("jax_enable_x64", True)
     assert rehearse or jax.default_backend() == "gpu", "JAX does not see the GPU"
+    libraries = {name: importlib.import_module(name.partition("-")[0]) for name in [*names, "jax"]}
+    for name, library in libraries.items():
+        report("version", name, library.__version__)
     for row, dtype, n, count in cases(rehearse):
         a = families.hermitian(np.random.default_rng(0), (count, n), dtype)
         a = a[0] if count == 1 else a  # CuPy has a faster routine for a lone matrix
@@ -156,8 +160,7 @@ def run_timings(names, rehearse):
             for route in ROUTES:
                 cuda.use_kernel(route == "kernel")
                 attempt(row, f"{name} {route}", milliseconds, anyeig.eigh, *operands)
-            library = sys.modules[name.partition("-")[0]]
-            attempt(row, name, milliseconds, library.linalg.eigh, *operands)
+            attempt(row, name, milliseconds, libraries[name].linalg.eigh, *operands)
         solve = jax.jit(jax.numpy.linalg.eigh)
         attempt(row, "jax", milliseconds, solve, jax.numpy.asarray(a), jax.block_until_ready)
 
@@ -252,7 +255,8 @@ def verdict(ours, peers, n, count):
 def tabulate(cells, names, rehearse):
     """Return the table in Markdown, and whether all of anyeig's cells are good."""
     ours, peers = [f"{name} {route}" for route in ROUTES for name in names], [*names, "jax"]
-    table = [["", *ours, *(f"{name} eigh" for name in peers), "kernel speed-up", "target"]]
+    versions = [f"{name} {cells.get(('version', name), '')}" for name in peers]
+    table = [["", *ours, *versions, "kernel speed-up", "target"]]
     rows = ["conformance", "huge batch", "repeated complex64"]
     for row in rows if rehearse else [*rows, "caller's stream"]:
         table.append([row, *(cells.get((row, x), "not run") for x in ours), *[""] * 5])

@@ -1,5 +1,6 @@
 // Enough of CUDA to run eigh.cu on a CPU. The 32 threads of a warp are coroutines, and each runs
-// alone from one barrier to the next. A missing barrier makes results depend on their order.
+// alone from one barrier to the next. A missing barrier makes results depend on their order,
+// which a nonzero seed changes at every barrier.
 
 #include <math.h>
 #include <string.h>
@@ -31,7 +32,7 @@ struct Job;
 extern "C" void solve(Job);
 
 template <class Argument>
-static int run_grid(const Argument* argument, unsigned blocks, bool reverse) {
+static int run_grid(const Argument* argument, unsigned blocks, unsigned seed) {
     static char stacks[32][1 << 16];
     static const Argument* current;
     current = argument;
@@ -45,8 +46,9 @@ static int run_grid(const Argument* argument, unsigned blocks, bool reverse) {
             makecontext(&threads[i], [] { solve(*current), stopped_at[threadIdx.x] = 0; }, 0);
         }
         do {
+            seed *= 1664525;
             for (int i = 0; i < 32; ++i) {
-                threadIdx.x = reverse ? 31 - i : i;
+                threadIdx.x = i ^ (seed >> 27);
                 swapcontext(&scheduler, &threads[threadIdx.x]);
             }
             ballot = votes, votes = 0;
@@ -59,6 +61,6 @@ static int run_grid(const Argument* argument, unsigned blocks, bool reverse) {
 }
 
 // Return 0, or the line of a barrier that only part of a warp reached.
-extern "C" int run(const Job* job, unsigned blocks, bool reverse) {
-    return run_grid(job, blocks, reverse);
+extern "C" int run(const Job* job, unsigned blocks, unsigned seed) {
+    return run_grid(job, blocks, seed);
 }

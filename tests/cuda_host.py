@@ -25,9 +25,15 @@ def _compile(variant):
         return ctypes.CDLL(library)
 
 
+def run(variant, job, seed=0):
+    """Do on the CPU what a launch does on a GPU."""
+    line = _compile(variant).run(ctypes.byref(job), variant.blocks(job.count), seed)
+    assert not line, f"only part of a warp reached the barrier at eigh.cu:{line}"
+
+
 class HostGpu(cuda.Gpu):
     matrices_per_call = 5
-    reverse = False  # the order in which the threads of a warp take turns
+    seed = 0  # for the order in which the threads of a warp take turns
 
     def __init__(self, backend):
         super().__init__(backend)
@@ -35,8 +41,7 @@ class HostGpu(cuda.Gpu):
 
     def launch(self, variant, job, like):
         self.launches.append(variant)
-        line = _compile(variant).run(ctypes.byref(job), variant.blocks(job.count), self.reverse)
-        assert not line, f"only part of a warp reached the barrier at eigh.cu:{line}"
+        run(variant, job, self.seed)
 
     def routine(self, count, n):
         return "NumPy solves them"

@@ -1,12 +1,13 @@
 """The CUDA kernel's arithmetic and the routes around it, on the CPU. See cuda_host.py."""
 
+import importlib
 import shutil
 import sys
 
 import array_api_compat.numpy as xp
 import numpy as np
 import pytest
-from cuda_host import HostBackend
+from cuda_host import HostBackend, run
 
 import anyeig
 import anyeig_backends.numpy
@@ -136,6 +137,7 @@ def test_status_matches_the_portable_solve(kernel, dtype, tolerance, rng):
     a, options = np.array(faulty, dtype), {"vectors": True, "tolerance": tolerance}
     with np.errstate(all="ignore"):
         expected, _, status = portable.solve(GenericBackend(xp), a, None, None, None, **options)
+    kernel.seed = 12345
     w, v, actual = kernel.accelerate(portable.solve, a, None, None, None, **options)
     assert actual.tolist() == status.tolist()
     assert {errors.OK, errors.OVERFLOW, errors.A_NOT_FINITE} <= set(status)
@@ -149,7 +151,7 @@ def test_status_matches_the_portable_solve(kernel, dtype, tolerance, rng):
 def test_bits_depend_on_neither_neighbours_nor_thread_order(kernel, n):
     a = families.lapack_standard(n, DTYPES[2])[6:15]
     w, v = anyeig.eigh(a)
-    kernel.reverse = True
+    kernel.seed = 12345
     spoiled = np.concatenate([np.full_like(a[:1], np.nan), a[::-1]])
     assert_same_bits((x[:0:-1] for x in anyeig.eigh(spoiled, on_error="nan")), (w, v))
 
@@ -161,6 +163,25 @@ def test_shapes_and_strides(kernel, rng):
     a[1, 2, 0, 1] += 1
     with pytest.raises(anyeig.LinAlgError, match=r"a\[1, 2\] is not symmetric"):
         anyeig.eigh(a)
+
+
+def test_lazily_conjugated_tensors(kernel, monkeypatch, rng):
+    torch = pytest.importorskip("torch")
+    routes = importlib.import_module("anyeig_backends.torch")._GPU
+    monkeypatch.setattr(routes, "launch", lambda variant, job, like: run(variant, job))
+    a = families.hermitian(rng, (5, 3), np.complex64)
+    results = routes.eigh(torch.from_numpy(a).conj(), vectors=True)
+    assert_same_bits((x.numpy() for x in results), anyeig.eigh(a.conj()))
+
+
+def test_complex64_tensors_are_widened_for_an_old_cusolver(monkeypatch, rng):
+    torch = pytest.importorskip("torch")
+    routes = importlib.import_module("anyeig_backends.torch")._GPU
+    monkeypatch.setattr("anyeig_backends.cuda.torch._WIDEN_COMPLEX64", True)
+    a = families.hermitian(rng, (2, 3, 40), np.complex64)
+    w, v = (x.numpy() for x in routes.eigh(torch.from_numpy(a), vectors=True))
+    checks.check_eigenpairs(a, w, v)
+    checks.close(w, np.linalg.eigvalsh(checks.widen(a)), checks.epsilon(w) / 2)
 
 
 def test_explain_tells_the_route(kernel, rng):

@@ -7,7 +7,6 @@ from typing import Any
 import array_api_compat.cupy
 import cupy
 import cupyx
-from cupyx.scipy.linalg import solve_triangular
 
 from anyeig._backend import Array
 from anyeig._matrix import identity
@@ -70,6 +69,8 @@ class CupyBackend(GenericBackend):
             return audit.cholesky_factor(xp, b, xp.linalg.cholesky(b))
 
     def invert_upper(self, u: Array) -> Array:
+        from cupyx.scipy.linalg import solve_triangular  # importing it loads cuBLAS
+
         return solve_triangular(u, xp.broadcast_to(identity(xp, u), u.shape))
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:

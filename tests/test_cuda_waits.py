@@ -1,0 +1,57 @@
+"""The GPU route calls no operator that would wait for a device. It runs here on CPU tensors."""
+
+import numpy as np
+import pytest
+
+import anyeig
+from anyeig_conformance import families
+
+torch = pytest.importorskip("torch")
+
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from anyeig_backends import torch as adapter  # noqa: E402
+
+# These read values, or make a tensor from the host's memory.
+WAITING = {"_local_scalar_dense", "equal", "is_nonzero", "lift_fresh", "masked_select", "nonzero"}
+
+
+class Waits(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        indices = args[1] if name in ("index", "index_put", "index_put_") else ()
+        if name in WAITING or any(i is not None and i.dtype == torch.bool for i in indices):
+            self.seen.append(name)
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.fixture(autouse=True)
+def _gpu_route(monkeypatch):
+    monkeypatch.setattr(adapter.TorchBackend, "is_on_host", lambda self, x: False)
+    monkeypatch.setattr(adapter.TorchGpu, "takes", lambda self, x: True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+@pytest.mark.parametrize("scheme", ["chol", "lowd"])
+@pytest.mark.parametrize("b_shape", [None, (4,), (3, 4)], ids=str)
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_solve_and_its_gradient_do_not_wait(dtype, scheme, b_shape, padded):
+    rng = np.random.default_rng(0)
+    a = torch.tensor(families.hermitian(rng, (3, 4), dtype), requires_grad=True)
+    b = b_shape and torch.tensor(families.metric(rng, b_shape, dtype), requires_grad=True)
+    mask = torch.arange(4) != 1 if padded else None
+    with Waits() as waits:
+        w, v = anyeig.eigh(a, b, mask=mask, scheme=scheme, on_error="nan")
+        (w.sum() + v.real.sum()).backward()
+    assert not waits.seen
+    assert a.grad.isfinite().all()
+
+
+def test_raising_waits_once():
+    with Waits() as waits:
+        anyeig.eigh(torch.eye(3))
+    assert len(waits.seen) == 1
