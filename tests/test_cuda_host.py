@@ -44,6 +44,7 @@ def host(monkeypatch):
 def kernel(host):
     if sys.platform != "linux" or not shutil.which("c++"):
         pytest.skip("needs Linux and a C++ compiler")
+    pytest.importorskip("cuda.bindings")
     former = cuda.use_kernel()
     yield host
     cuda.use_kernel(former)
