@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyeig import _errors as errors
-from anyeig._checks import _GRADCHECK_STEP, rounding_noise
+from anyeig._checks import GRADCHECK_STEP, rounding_noise
 from anyeig._phase import TIE_RATIO
 
 WARP = 32
@@ -60,7 +60,7 @@ class Variant(NamedTuple):
             "EPSILON": float(limits.eps),
             "SMALLEST_NORMAL": float(limits.smallest_normal),
             "NOISE": rounding_noise(float(limits.eps)),
-            "GRADCHECK_STEP": _GRADCHECK_STEP,
+            "GRADCHECK_STEP": GRADCHECK_STEP,
             "TIE_RATIO": TIE_RATIO,
             **{f"STATUS_{name}": getattr(errors, name) for name in _STATUSES},
         }

@@ -38,17 +38,7 @@ class TorchBackend(GenericBackend):
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
         if _GPU.takes(a):
             return _GPU.eigh(a, vectors=vectors)
-        w, v = self.library_eigh(a, vectors=vectors)
-        if w.dtype == torch.float32 and self.is_on_host(w):
-            # MKL's single precision solver breaks down on matrices with many zero rows.
-            broken = ~torch.isfinite(w.sum(-1) + (0 if v is None else v.sum((-2, -1))))
-            if broken.any():
-                double = torch.promote_types(a.dtype, torch.float64)
-                w_double, v_double = self.library_eigh(a[broken].to(double), vectors=vectors)
-                w[broken] = w_double.to(w.dtype)
-                if v is not None and v_double is not None:
-                    v[broken] = v_double.to(v.dtype)
-        return w, v
+        return self.library_eigh(a, vectors=vectors)
 
     def convergence_error(self) -> type[Exception]:
         return torch.linalg.LinAlgError  # type: ignore[attr-defined]
