@@ -1,0 +1,54 @@
+"""Every snippet of the manual, every docstring example and every example program runs."""
+
+import doctest
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import anyeig
+
+ROOT = Path(__file__).parents[1]
+# A fence with a title, such as "needs a GPU", is not run.
+SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if SNIPPET.search(page.read_text("utf-8"))
+]
+PUBLIC = [getattr(m, name) for m in (anyeig, anyeig.online, anyeig.kalman) for name in m.__all__]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.stem)
+def test_snippets_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": page.stem}
+    for snippet in SNIPPET.findall(page.read_text("utf-8")):
+        exec(compile(snippet, page.name, "exec"), namespace)
+
+
+def test_docstring_examples():
+    runner = doctest.DocTestRunner()
+    for item in filter(callable, PUBLIC):
+        for test in doctest.DocTestFinder().find(item, module=False, globs={}):
+            runner.run(test)
+    assert runner.tries > 0
+    assert runner.failures == 0
+
+
+def _printed_number(example, pattern, capsys):
+    runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
+    return float(re.search(pattern, capsys.readouterr().out)[1])
+
+
+def test_molecules(capsys):
+    assert _printed_number("molecules.py", r"same eigenvalues to (\S+)", capsys) < 1e-12
+
+
+def test_tight_binding(capsys):
+    assert abs(_printed_number("tight_binding.py", r"fitted U = (\S+);", capsys) - 1.3) < 0.01
+
+
+def test_whitening(capsys):
+    assert _printed_number("whitening.py", r"group is (\S+) from", capsys) < 1e-3
