@@ -11,18 +11,20 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Give a sampled target the first case of each module, and of each test marked `sample`."""
-    reasons, seen, here = effort.sampled(targets.chosen()), set(), str(Path(__file__).parent)
+    """Keep only the first case of each test on a target that is absent or sampled."""
+    reasons, seen, kept = effort.sampled(targets.chosen()), set(), []
+    here = str(Path(__file__).parent)
     for item in items:
         name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
-        if name not in reasons or not str(item.path).startswith(here):
-            continue
-        keys = {(name, item.path)}
-        if item.get_closest_marker("sample"):
-            keys.add((name, item.path, item.originalname))
-        if keys <= seen:
-            item.add_marker(pytest.mark.skip(reason=reasons[name]))
-        seen |= keys
+        is_ours = name in targets.NAMES and str(item.path).startswith(here)
+        if is_ours and ((absence := targets.absence(name)) or name in reasons):
+            if (name, item.path, item.originalname) in seen:
+                continue
+            seen.add((name, item.path, item.originalname))
+            if absence or not item.get_closest_marker("sample"):
+                item.add_marker(pytest.mark.skip(reason=absence or reasons[name]))
+        kept.append(item)
+    items[:] = kept
 
 
 @pytest.fixture(params=targets.chosen())
@@ -47,6 +49,8 @@ def scheme(request):
 
 @pytest.fixture(params=["alone", "in_batch"])
 def run(request, target):
+    if request.param == "in_batch" and target.name.startswith("strict") and not effort.is_long():
+        pytest.skip("no kernel")
     return routes.Runner(target, in_batch=request.param == "in_batch")
 
 

@@ -81,10 +81,15 @@ def map_arrays(function: Any, result: Any) -> Any:
 
 def load(name: str) -> Target:
     """Return a target, or skip the test if its library or device is missing."""
+    if reason := absence(name):
+        pytest.skip(reason)
+    return _find(name)
+
+
+def absence(name: str) -> str | None:
+    """Return why a target cannot run here, or None if it can."""
     target = _find(name)
-    if isinstance(target, str):
-        pytest.skip(target)
-    return target
+    return target if isinstance(target, str) else None
 
 
 @functools.cache

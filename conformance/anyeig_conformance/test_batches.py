@@ -14,7 +14,7 @@ if effort.is_long():
 else:
     CASES = [
         (n, DTYPES[i % 4], i % 8 in (1, 3, 4, 6))
-        for i, n in enumerate([3, 2, 5, 8, 40, 31, 12, 17])
+        for i, n in enumerate([3, 2, 5, 9, 40, 31, 13, 16])
     ]
 every_case = pytest.mark.parametrize(("n", "dtype", "masked"), CASES)
 # The first lanes, the ends of groups, and the last group, which is part full.
@@ -63,11 +63,19 @@ def compare(target, function, arrays, name):
 
 
 @every_case
-@pytest.mark.parametrize("broadening", ["cond", "lorn"])
-def test_eigh_by_hand(target, rng, n, dtype, masked, broadening):
+def test_eigh_by_hand(target, rng, n, dtype, masked):
+    # The explicit factors are wide enough to change the result.
+    broadening, factor = [
+        ("cond", None),
+        ("lorn", None),
+        (None, None),
+        ("cond", 0.7),
+        ("lorn", 0.1),
+    ][n % 5]
+
     def everything(a, b, c, mask):
         a, b, c, mask = map(target.array, (a, b, c, mask))
-        options = {"mask": mask, "broadening": broadening}
+        options = {"mask": mask, "broadening": broadening, "factor": factor}
         result, pullback = anyeig.eigh_vjp(a, b, **options)
         w_bar = target.xp.real(c[..., 0])
         found = *result, *pullback(w_bar, c), *pullback(w_bar, None), *pullback(None, c)

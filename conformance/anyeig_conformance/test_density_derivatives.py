@@ -105,16 +105,18 @@ def molecule(name, kt):
 
 
 def molecule_cases():
-    """Each molecule gets every temperature in the long run, and one of them in the quick run."""
+    """In the quick run most molecules get one temperature, one precision and the first order."""
     for i, name in enumerate(MOLECULES):
         temperatures = TEMPERATURES[:2] if name in OPEN_SHELL else TEMPERATURES
-        if not effort.is_long() and name not in ("CH4", "O2", "benzene", "SF6"):
-            temperatures = [temperatures[i % len(temperatures)]]
-        yield from ((name, kt) for kt in temperatures)
+        if effort.is_long() or name in ("CH4", "O2", "benzene"):
+            yield from ((name, kt, "float64", (1e-8, 1e-5)) for kt in temperatures)
+            yield from ((name, kt, "float32", (1e-3,)) for kt in temperatures)
+        else:
+            precision = ("float32", (1e-3,)) if i % 2 else ("float64", (1e-8,))
+            yield name, temperatures[i % len(temperatures)], *precision
 
 
-@pytest.mark.parametrize(("dtype", "limits"), [("float64", (1e-8, 1e-5)), ("float32", (1e-3,))])
-@pytest.mark.parametrize(("name", "kt"), list(molecule_cases()))
+@pytest.mark.parametrize(("name", "kt", "dtype", "limits"), list(molecule_cases()))
 def test_molecules(target, name, kt, dtype, limits):
     points, directions, electrons, exact = molecule(name, kt)
 

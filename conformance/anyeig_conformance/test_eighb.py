@@ -21,6 +21,7 @@ from anyeig_conformance import checks, families, references
         (np.diag([-1, 2, 0, 0]), np.diag([1, 1, 1, 0]), [1, 1, 0, 0], [-1, 2, 0, 0]),
     ],
 )
+@pytest.mark.sample
 def test_which_rows_are_padding(run, double, a, b, mask, values):
     a, b = np.array(a, double), None if b is None else np.array(b, double)
     w, v = run(anyeig.eighb, a, b)

@@ -32,6 +32,12 @@ FUNCTIONS = {
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
 
+@pytest.fixture(params=["float64", "complex64"])
+def dtype(request):
+    """Two dtypes cover both precisions and both fields."""
+    return np.dtype(request.param)
+
+
 @every_function
 def test_every_function_checks_its_input(run, function):
     run.fails("not finite", "not finite", function, np.array([[np.nan, 3], [3, 7]]))

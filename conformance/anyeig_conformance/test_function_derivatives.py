@@ -56,7 +56,6 @@ def test_the_rule_by_hand_at_every_gap(target, name, spectrum, kind, copies):
         checks.close(found, first, 1e-9, axis=(-2, -1), name=f"{name} gap sweep derivative 1")
 
 
-@pytest.mark.sample
 @every_sweep
 def test_autodiff_at_every_gap(target, name, spectrum, kind):
     autodiff.transforms(target)
@@ -87,6 +86,7 @@ def test_a_users_function_under_autodiff(target, df):
     autodiff.check_curve(target, along(target, function, a, direction), exact, (1e-9, 1e-6))
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("scale", [1e-14, 1, 1e14])
 def test_the_square_root_of_a_multiple_of_the_identity(target, dtype, scale):
     _, pullback = anyeig.matrix_function_vjp(

@@ -33,7 +33,6 @@ def test_standard_on_the_library(target, dtype, n):
     solver.check_standard(a_few_at_a_time(target), target, dtype, [n])
 
 
-@pytest.mark.sample
 @pytest.mark.parametrize("n", [5, 1, 2, 3, 10, 16])
 def test_generalised_on_the_library(target, dtype, scheme, n):
     solver.check_generalised(a_few_at_a_time(target, scheme=scheme), target, dtype, [n])

@@ -22,6 +22,7 @@ FUNCTIONS = {
 every_function = pytest.mark.parametrize(("function", "f"), FUNCTIONS.values(), ids=FUNCTIONS)
 
 
+@pytest.mark.sample
 @every_function
 def test_values(run, dtype, rng, function, f):
     a = families.with_spectrum(rng, [0.5, 1, 1, 1 + 1e-7, 3], dtype)

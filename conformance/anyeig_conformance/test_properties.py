@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import anyeig
-from anyeig_conformance import checks, effort, families, targets
+from anyeig_conformance import checks, effort, families
 
 seeded = settings(
     max_examples=effort.examples(),
@@ -26,12 +25,6 @@ SPECTRA = {
     "near ties": lambda rng, shape: 1 + 10 ** rng.uniform(-17, -3, shape),
     "graded": lambda rng, shape: rng.choice([-1, 1], shape) * 10 ** rng.uniform(-20, 0, shape),
 }
-
-
-@pytest.fixture(autouse=True)
-def _too_many_shapes_for_a_sample(target):
-    if reason := effort.sampled(targets.chosen()).get(target.name):
-        pytest.skip(reason)
 
 
 class Case(NamedTuple):

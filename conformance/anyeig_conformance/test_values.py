@@ -16,6 +16,7 @@ def solve_and_check(run, a, expected=None):
     return w, v
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("values", [(1, 1 + 1e-9, 4), (1, 1, 1), (0, 0, 0), (-2, 3, 3)])
 def test_close_and_equal_eigenvalues(run, dtype, rng, values):
     solve_and_check(run, families.with_spectrum(rng, values, dtype), values)
