@@ -18,6 +18,11 @@ class GenericBackend:
         self.xp = xp
         self.name = name or xp.__name__
 
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return function(*args, **kwargs)
+
     def apply(self, rule: Rule, *inputs: Array) -> Arrays:
         with self.exact_arithmetic():
             return rule.forward(self, *inputs)

@@ -35,6 +35,11 @@ class Backend(Protocol):
     name: str
     xp: Any
 
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Return `function(*args, **kwargs)`, for a public function of dense matrices."""
+
     # Autodiff
 
     def apply(self, rule: Rule, *inputs: Array) -> Arrays:

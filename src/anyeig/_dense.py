@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array
+from anyeig._delegate import delegated
 from anyeig._inputs import batch_shape
 from anyeig._metric import Metric
 from anyeig._padding import place_ghosts, real_pairs
@@ -29,6 +30,7 @@ class Route(NamedTuple):
         return f"{self.backend}, {self.route}: {self.reason}"
 
 
+@delegated
 def eigh(
     a: Array,
     b: Array | Metric | None = None,
@@ -106,6 +108,7 @@ def decompose(problem: Problem, broadening: str | None, factor: Any) -> EighResu
     return EighResult(w, v)
 
 
+@delegated
 def eigvalsh(
     a: Array,
     b: Array | Metric | None = None,

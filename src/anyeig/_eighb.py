@@ -3,6 +3,7 @@
 from typing import Any
 
 from anyeig._backend import Array, Backend
+from anyeig._delegate import delegated
 from anyeig._dense import EighResult, decompose
 from anyeig._inputs import as_operands, batch_shape, check_square, with_rank
 from anyeig._matrix import adjoint, may_hold, select
@@ -12,6 +13,7 @@ from anyeig._problem import Problem, pose
 from anyeig._product import product
 
 
+@delegated
 def eighb(
     a: Array,
     b: Array | Metric | None = None,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyeig._backend import Array, Arrays
+from anyeig._delegate import delegated
 from anyeig._dense import EighResult
 from anyeig._eigh_rule import EighRule
 from anyeig._inputs import as_direction, sum_to_batch
@@ -13,6 +14,7 @@ from anyeig._problem import Problem, pose
 Pullback = Callable[[Array | None, Array | None], tuple[Array, Array | None]]
 
 
+@delegated
 def eigh_vjp(
     a: Array, b: Array | Metric | None = None, **options: Any
 ) -> tuple[EighResult, Pullback]:
@@ -41,6 +43,7 @@ def eigh_vjp(
     return result, pullback
 
 
+@delegated
 def eigh_jvp(
     a: Array,
     a_dot: Array | None,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from anyeig import _errors as errors
 from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._checks import asymmetry_tolerance, clean
+from anyeig._delegate import delegated
 from anyeig._eigh_rule import EighRule
 from anyeig._inputs import as_mask, as_operands, batch_shape, check_square, with_rank
 from anyeig._matrix import adjoint, epsilon
@@ -61,6 +62,7 @@ class _FactorRule(NamedTuple):
         return None, None
 
 
+@delegated
 def factorize(
     b: Array,
     *,

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array
+from anyeig._delegate import delegated
 from anyeig._errors import check_choice
 from anyeig._functions import fermi
 from anyeig._functions.divided import make_jet, rows_of, times_w
@@ -32,6 +33,7 @@ class _Filling(NamedTuple):
     fermi_level: Array
 
 
+@delegated
 def projector(
     a: Array,
     k: Array | int,
@@ -89,6 +91,7 @@ def projector(
     return spectrum.function(make_jet(xp, chosen))
 
 
+@delegated
 def density_matrix(
     h: Array,
     s: Array | Metric | None = None,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyeig._backend import Array
+from anyeig._delegate import delegated
 from anyeig._functions import elementary
 from anyeig._functions.divided import make_jet
 from anyeig._functions.elementary import Rows
@@ -17,6 +18,7 @@ from anyeig._problem import pose
 Elementwise = Callable[[Array], Array]
 
 
+@delegated
 def matrix_function(
     a: Array,
     f: Elementwise,
@@ -55,6 +57,7 @@ def matrix_function(
     return _evaluate(a, lambda s: _rows(s, f, df, False), mask, on_error, symmetrize)
 
 
+@delegated
 def sqrtm(
     a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
 ) -> Array:
@@ -65,6 +68,7 @@ def sqrtm(
     return _evaluate(a, _NAMED[sqrtm], mask, on_error, symmetrize)
 
 
+@delegated
 def invsqrtm(
     a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
 ) -> Array:
@@ -72,6 +76,7 @@ def invsqrtm(
     return _evaluate(a, _NAMED[invsqrtm], mask, on_error, symmetrize)
 
 
+@delegated
 def logm(
     a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
 ) -> Array:
@@ -79,6 +84,7 @@ def logm(
     return _evaluate(a, _NAMED[logm], mask, on_error, symmetrize)
 
 
+@delegated
 def expm(
     a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
 ) -> Array:
@@ -86,6 +92,7 @@ def expm(
     return _evaluate(a, _NAMED[expm], mask, on_error, symmetrize)
 
 
+@delegated
 def nearest_psd(
     a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
 ) -> Array:
@@ -93,6 +100,7 @@ def nearest_psd(
     return _evaluate(a, _NAMED[nearest_psd], mask, on_error, symmetrize)
 
 
+@delegated
 def powm(
     a: Array,
     p: Array | float,
@@ -121,6 +129,7 @@ _NAMED: dict[Any, Callable[[Spectrum], Rows]] = {
 }
 
 
+@delegated
 def matrix_function_vjp(
     a: Array, f: Elementwise, *, df: Elementwise | None = None, **options: Any
 ) -> tuple[Array, Callable[[Array], Array]]:
@@ -134,6 +143,7 @@ def matrix_function_vjp(
     return result, lambda f_bar: sum_to_batch(xp, derivative("f_bar", f_bar), batch)
 
 
+@delegated
 def matrix_function_jvp(
     a: Array, a_dot: Array, f: Elementwise, *, df: Elementwise | None = None, **options: Any
 ) -> tuple[Array, Array]:
