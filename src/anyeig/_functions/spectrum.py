@@ -7,7 +7,7 @@ from anyeig._broadening import tie_fraction
 from anyeig._eigh_rule import scale_of
 from anyeig._functions.rules import FunctionRule, TraceRule
 from anyeig._inputs import as_parameter, batch_shape, with_rank
-from anyeig._matrix import adjoint, epsilon, may_hold, real, select
+from anyeig._matrix import adjoint, epsilon, indices, may_hold, real, select
 from anyeig._padding import real_pairs, zero_ghosts
 from anyeig._problem import Problem
 from anyeig._product import product
@@ -60,7 +60,7 @@ class Spectrum(NamedTuple):
         """Return the real eigenvalue nearest to a place in the order, or its entry in `of`."""
         xp = self.problem.backend.xp
         place = xp.minimum(place, self.real_count() - 1)
-        index = xp.astype(select(xp, place > 0, place), xp.int64)
+        index = xp.astype(select(xp, place > 0, place), indices(xp, place).dtype)
         index, values = xp.broadcast_arrays(index, self.w if of is None else of)
         return xp.take_along_axis(values, index[..., :1], axis=-1)
 
