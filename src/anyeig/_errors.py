@@ -18,15 +18,23 @@ class LinAlgError(np.linalg.LinAlgError):
         A short fixed phrase, such as "not finite" or "not positive definite".
     result : object
         What an iterative solver had reached, or None.
+    operand : str or None
+        The argument in whose batch `index` counts; None for the broadcast batch of all of them.
     """
 
     def __init__(
-        self, message: str, index: tuple[int, ...] = (), cause: str = "", result: Any = None
+        self,
+        message: str,
+        index: tuple[int, ...] = (),
+        cause: str = "",
+        result: Any = None,
+        operand: str | None = None,
     ) -> None:
         super().__init__(message)
         self.index = index
         self.cause = cause
         self.result = result
+        self.operand = operand
 
 
 # A status is one integer a matrix. Where several apply, the highest is the root cause.
@@ -105,4 +113,5 @@ def raise_failure(
     operand, cause, message = _FAILURES[int(status[index])]
     batch = batches[operand]
     own = tuple(min(i, size - 1) for i, size in zip(index[::-1], batch[::-1], strict=False))[::-1]
-    raise LinAlgError(f"{label(names[operand], own)} {message}", own, cause)
+    name = names[operand]
+    raise LinAlgError(f"{label(name, own)} {message}", own, cause, operand=name)
