@@ -1,6 +1,7 @@
 """The NumPy adapter."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import array_api_compat.numpy as xp
@@ -9,6 +10,9 @@ import numpy as np
 from anyeig._backend import Array
 from anyeig_backends import cpu
 from anyeig_backends.generic import GenericBackend
+
+# How many calls like this one a scheduler may be running at once. They share the cores.
+CONCURRENT_CALLS = ContextVar("concurrent_calls", default=1)
 
 
 class NumpyBackend(GenericBackend):
@@ -42,7 +46,7 @@ class NumpyBackend(GenericBackend):
     from_numpy = to_numpy
 
     def thread_count(self) -> int:
-        return cpu.default_thread_count()
+        return max(1, cpu.default_thread_count() // CONCURRENT_CALLS.get())
 
 
 BACKEND = NumpyBackend(xp, "numpy")

@@ -110,7 +110,26 @@ def _cupy() -> Backend:
     return BACKEND
 
 
-_ADAPTERS = {"numpy": _numpy, "torch": _torch, "cupy": _cupy}
+def _jax() -> Backend:
+    from anyeig_backends.jax import BACKEND
+
+    return BACKEND
+
+
+def _dask() -> Backend:
+    from anyeig_backends.dask import BACKEND
+
+    return BACKEND
+
+
+_ADAPTERS = {
+    "numpy": _numpy,
+    "torch": _torch,
+    "cupy": _cupy,
+    "jax": _jax,
+    "jaxlib": _jax,
+    "dask": _dask,
+}
 _DISCOVERED: dict[type, Backend] = {}
 
 

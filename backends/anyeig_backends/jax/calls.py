@@ -1,0 +1,79 @@
+"""Run a public function as one piece, because JAX compiles each loose operation for each shape."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from anyeig._explicit import eigh_vjp
+from anyeig._functions.matrix_function import matrix_function_vjp
+from anyeig_backends.jax import facts, host
+
+_SOLVED_AS_GIVEN = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
+_RETURNS_A_FUNCTION = (eigh_vjp, matrix_function_vjp)
+# Numbers that change from call to call, and must not each cost a compilation.
+_VARYING = ("n_electrons", "fermi_level", "kt")
+
+
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Implement `Backend.call`."""
+    leaves = jax.tree.leaves((args, kwargs), is_leaf=lambda x: isinstance(x, list))
+    arrays = [x for x in leaves if isinstance(x, jax.Array)]
+    others = [x for x in leaves if not isinstance(x, jax.Array)]
+    is_traced = facts.is_transforming()
+    if is_traced and kwargs.get("on_error", "raise") == "raise":
+        # Eager grad can read values, but a function should not fail differently once jitted.
+        kwargs = {**kwargs, "on_error": "nan"}
+    if function in _RETURNS_A_FUNCTION or not all(map(_is_plain, others)):
+        return function(*args, **kwargs)
+    if not is_traced and _suits_numpy(arrays):
+        return host.run(function, args, kwargs)
+    # A user's function may close over tracers, which a cached trace would keep.
+    if any(map(callable, others)) or not (is_traced or any(map(_is_sharded, arrays))):
+        return function(*args, **kwargs)
+    return _call_compiled(function, args, kwargs)
+
+
+def _is_plain(x: object) -> bool:
+    """Tell whether `x` is an option. The core converts lists, and refuses foreign arrays."""
+    return isinstance(x, str | int | float | np.number) or callable(x)
+
+
+def _is_sharded(x: jax.Array) -> bool:
+    return len(x.devices()) > 1
+
+
+def _suits_numpy(arrays: list[jax.Array]) -> bool:
+    """Tell whether NumPy can view the arrays, and would choose the dtype that JAX does."""
+    first = arrays[0]
+    return (
+        first.dtype in _SOLVED_AS_GIVEN
+        and facts.is_on_cpu(first)
+        and all(x.device == first.device and x.dtype.isbuiltin == 1 for x in arrays)
+    )
+
+
+def _call_compiled(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    varying = {name: x for name, x in kwargs.items() if name in _VARYING}
+    fixed = {name: x for name, x in kwargs.items() if name not in _VARYING}
+    leaves, tree = jax.tree.flatten((args, fixed))
+    arrays = [x if isinstance(x, jax.Array) else None for x in leaves]
+    options = tuple(None if isinstance(x, jax.Array) else x for x in leaves)
+    return _compiled(function, tree, options, arrays, varying)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _compiled(
+    function: Callable[..., Any],
+    tree: Any,
+    options: tuple[Any, ...],
+    arrays: list[Any],
+    varying: dict[str, Any],
+) -> Any:
+    leaves = [option if x is None else x for option, x in zip(options, arrays, strict=True)]
+    args, kwargs = jax.tree.unflatten(tree, leaves)
+    return function(*args, **kwargs, **varying)

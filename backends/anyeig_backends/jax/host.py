@@ -1,0 +1,64 @@
+"""Run the NumPy adapter, and so the CPU kernels, on the memory of JAX arrays."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from anyeig._backend import Array, Arrays, Rule
+from anyeig_backends.numpy import BACKEND as NUMPY
+
+
+def run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a function on NumPy views of concrete arrays that share one CPU device."""
+    arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.Array)]
+    # As in JAX's own functions, results are tied to the device only if an input is.
+    device = arrays[0].device if any(x.committed for x in arrays) else None
+
+    def to_jax(x: Any) -> Any:
+        return jax.device_put(x, device) if isinstance(x, np.ndarray | np.generic) else x
+
+    def to_numpy(x: Any) -> Any:
+        if isinstance(x, jax.Array):
+            return np.asarray(x)
+        if callable(x) and not is_ours(x):  # a user's function is written for JAX arrays
+            return lambda w: to_numpy(x(to_jax(w)))
+        return x
+
+    args, kwargs = jax.tree.map(to_numpy, (args, kwargs))
+    return jax.tree.map(to_jax, function(*args, **kwargs))
+
+
+def is_ours(function: Callable[..., Any]) -> bool:
+    """Tell whether a function is one of anyeig's, which serve any array library."""
+    return str(getattr(function, "__module__", "")).startswith("anyeig.")
+
+
+def callback(rule: Rule, inputs: Arrays, shapes: Any) -> Arrays:
+    """Return `rule.forward(*inputs)`, computed by NumPy when the compiled program runs."""
+    thread = _plain_thread()
+
+    def forward(*arrays: Array) -> Arrays:
+        views = jax.tree.map(np.asarray, arrays)
+        outputs = thread.submit(NUMPY.apply, rule, *views).result()
+        return tuple(
+            None if like is None else np.broadcast_to(x, like.shape)
+            for x, like in zip(outputs, shapes, strict=True)
+        )
+
+    return jax.pure_callback(forward, shapes, *inputs)
+
+
+@functools.cache
+def _plain_thread() -> ThreadPoolExecutor:
+    """Start a thread now, outside XLA, so that it keeps IEEE arithmetic.
+
+    XLA flushes subnormal numbers while it runs a callback. Threads that the kernel started there
+    would inherit that mode for good, and change the results of later NumPy and torch calls.
+    """
+    thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="anyeig-jax")
+    thread.submit(int).result()
+    return thread

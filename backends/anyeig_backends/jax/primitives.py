@@ -1,0 +1,248 @@
+"""The hook that binds a `Rule` to JAX's transformations.
+
+`forward_p` is the rule, and its derivative is `tangent_p`: a linear map that evaluates by
+`rule.jvp` and transposes by `rule.vjp`. They are primitives because JAX inlines a `custom_jvp`
+wherever it splits known from unknown inputs: inside another rule in reverse mode, and in the body
+of a scan. A second derivative then comes out wrong, silently.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from anyeig._backend import Array, Arrays, Backend, Rule
+from anyeig._eigh_rule import EighRule
+from anyeig._functions.fermi import FermiLevelRule
+from anyeig._metric import _FactorRule
+from anyeig_backends import cpu
+from anyeig_backends.jax import host
+
+Slots = tuple[bool, ...]  # which entries of a tuple are arrays, and not None
+
+
+class Bound(NamedTuple):
+    """The constant part of a call. A primitive takes and returns only arrays that are present."""
+
+    backend: Backend
+    kind: type  # rules of different kinds can be equal as tuples
+    rule: Rule
+    inputs: Slots
+    outputs: Slots
+    tangents: Slots = ()
+
+
+def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
+    """Implement `Backend.apply` under a transformation."""
+    specs = tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+    outputs = _output_specs(backend, type(rule), rule, specs, jax.dtypes.canonicalize_dtype(float))
+    bound = Bound(backend, type(rule), rule, _slots(inputs), _slots(outputs))
+    results = forward_p.bind(*_present(inputs), bound=bound, specs=_present(outputs))
+    return _spread(bound.outputs, results)
+
+
+@functools.lru_cache(maxsize=1024)
+def _output_specs(backend: Backend, kind: type, rule: Rule, inputs: Arrays, default: Any) -> Arrays:
+    outputs = jax.eval_shape(functools.partial(rule.forward, backend), *inputs)
+    return tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
+
+
+def _slots(arrays: Sequence[Array]) -> Slots:
+    return tuple(x is not None for x in arrays)
+
+
+def _present(arrays: Sequence[Array]) -> Arrays:
+    return tuple(x for x in arrays if x is not None)
+
+
+def _spread(slots: Slots, arrays: Sequence[Array]) -> Arrays:
+    remaining = iter(arrays)
+    return tuple(next(remaining) if is_present else None for is_present in slots)
+
+
+def _chosen(slots: Slots, entries: Sequence[Array]) -> Arrays:
+    return tuple(x for x, is_present in zip(entries, slots, strict=True) if is_present)
+
+
+def _fit(x: Array, like: Any) -> Array:
+    """Give a result the shape and dtype that were promised for it; None is zero."""
+    if x is None:
+        return jnp.zeros(like.shape, like.dtype)
+    return jnp.broadcast_to(x.astype(like.dtype), like.shape)
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _nonzero(x: Array) -> Array:
+    return None if isinstance(x, ad.Zero) else x
+
+
+def _zero_like(x: Array) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+# The rule itself
+
+
+def _forward(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
+    with bound.backend.exact_arithmetic():
+        outputs = bound.rule.forward(bound.backend, *_spread(bound.inputs, arrays))
+    return list(map(_fit, _chosen(bound.outputs, outputs), specs))
+
+
+def _forward_on_cpu(*arrays: Array, bound: Bound, specs: Arrays) -> Sequence[Array]:
+    if not _gains_from_callback(bound.rule, specs[0].shape, arrays[0].shape[-1]):
+        return _forward(*arrays, bound=bound, specs=specs)
+    inputs, outputs = _spread(bound.inputs, arrays), _spread(bound.outputs, specs)
+    return _present(host.callback(bound.rule, inputs, outputs))
+
+
+def _gains_from_callback(rule: Rule, shape: tuple[int, ...], n: int) -> bool:
+    """Tell whether NumPy beats XLA, from the shape of the rule's first output."""
+    if isinstance(rule, EighRule):
+        return cpu.route((*shape, n))[0] == "kernel"
+    if isinstance(rule, _FactorRule):
+        return cpu.route(shape)[0] == "kernel"
+    # XLA would compile every step that the search might take.
+    return isinstance(rule, FermiLevelRule)
+
+
+def _forward_jvp(primals: Arrays, tangents: Arrays, *, bound: Bound, specs: Arrays) -> Any:
+    if isinstance(bound.rule, EighRule) and not bound.outputs[1]:  # see `_drop_unused`
+        rule = bound.rule._replace(vectors=True)
+        outputs = apply(bound.backend, rule, _spread(bound.inputs, primals))
+        whole = bound._replace(rule=rule, outputs=_slots(outputs))
+        dots = _push(whole, (*primals, *outputs), _spread(bound.inputs, tangents), outputs)
+        return _chosen(bound.outputs, outputs), _chosen(bound.outputs, dots)
+    outputs = forward_p.bind(*primals, bound=bound, specs=specs)
+    return outputs, _push(bound, (*primals, *outputs), _spread(bound.inputs, tangents), outputs)
+
+
+def _push(bound: Bound, point: Arrays, tangents: Arrays, like: Sequence[Array]) -> list[Array]:
+    """Apply the derivative at `point`, which is the inputs and then the outputs."""
+    tangents = tuple(map(_nonzero, tangents))
+    if not _present(tangents):
+        return list(map(_zero_like, like))
+    specs = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like if _is_inexact(x))
+    bound = bound._replace(tangents=_slots(tangents))
+    results = iter(tangent_p.bind(*point, *_present(tangents), bound=bound, specs=specs))
+    return [next(results) if _is_inexact(x) else _zero_like(x) for x in like]
+
+
+def _drop_unused(used: list[bool], equation: Any) -> Any:
+    """Skip eigenvectors that were asked for only in case of a derivative."""
+    if not any(used):
+        return [False] * len(equation.invars), None
+    bound, specs = equation.params["bound"], equation.params["specs"]
+    rule = bound.rule
+    if (
+        isinstance(rule, EighRule)
+        and bound.outputs[1]
+        and not used[1]
+        and rule.broadening != "split"
+    ):
+        kept = (True, False, True)
+        bound = bound._replace(rule=rule._replace(vectors=False), outputs=kept)
+        equation = equation.replace(
+            outvars=list(_chosen(kept, equation.outvars)),
+            params={"bound": bound, "specs": _chosen(kept, specs)},
+        )
+    return [True] * len(equation.invars), equation
+
+
+# Its derivative
+
+
+def _split(bound: Bound, arrays: Sequence[Array]) -> tuple[Arrays, Arrays, Arrays]:
+    """Return the inputs, the outputs and the tangents among the operands of `tangent_p`."""
+    n_inputs, n_known = len(bound.inputs), len(bound.inputs + bound.outputs)
+    entries = _spread(bound.inputs + bound.outputs + bound.tangents, arrays)
+    return entries[:n_inputs], entries[n_inputs:n_known], entries[n_known:]
+
+
+def _varying(outputs: Arrays) -> Slots:
+    return tuple(x is not None and _is_inexact(x) for x in outputs)
+
+
+def _tangent(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
+    inputs, outputs, tangents = _split(bound, arrays)
+    with bound.backend.exact_arithmetic():
+        results = bound.rule.jvp(bound.backend, inputs, outputs, tangents)
+    return list(map(_fit, _chosen(_varying(outputs), results), specs))
+
+
+def _tangent_jvp(primals: Arrays, tangents: Arrays, *, bound: Bound, specs: Arrays) -> Any:
+    results = tangent_p.bind(*primals, bound=bound, specs=specs)
+    n_point = sum(bound.inputs + bound.outputs)
+    linear = _push(bound, primals[:n_point], _spread(bound.tangents, tangents[n_point:]), results)
+    moving = [i for i in range(n_point) if _nonzero(tangents[i]) is not None]
+    if not moving:
+        return results, linear
+
+    def at(*point: Array) -> list[Array]:
+        moved = dict(zip(moving, point, strict=True))
+        return _tangent(*(moved.get(i, x) for i, x in enumerate(primals)), bound=bound, specs=specs)
+
+    _, curved = jax.jvp(at, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return results, list(map(ad.add_tangents, linear, curved))
+
+
+def _transpose(cotangents: Arrays, *arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
+    inputs, outputs, tangents = _split(bound, arrays)
+    # JAX's complex cotangents are the conjugates of those that the rules use.
+    cotangents = tuple(x if x is None else jnp.conj(x) for x in map(_nonzero, cotangents))
+    with bound.backend.exact_arithmetic():
+        results = bound.rule.vjp(
+            bound.backend, inputs, outputs, _spread(_varying(outputs), cotangents)
+        )
+    wanted = [
+        _sum_to(x, tangent.aval) if x is not None and ad.is_undefined_primal(tangent) else None
+        for x, tangent in zip(results, tangents, strict=True)
+    ]
+    return [*[None] * sum(bound.inputs + bound.outputs), *_chosen(bound.tangents, wanted)]
+
+
+def _sum_to(x: Array, like: Any) -> Array:
+    axes = tuple(axis for axis, size in enumerate(like.shape) if size == 1 != x.shape[axis])
+    x = jnp.sum(x, axis=axes, keepdims=True)
+    return _fit(jnp.conj(x) if jnp.issubdtype(like.dtype, jnp.complexfloating) else x.real, like)
+
+
+# What both share
+
+
+def _primitive(name: str, evaluate: Callable[..., Any], on_cpu: Callable[..., Any]) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def batch(arrays: Arrays, axes: Sequence[int | None], *, bound: Bound, specs: Arrays) -> Any:
+        # Rules broadcast over leading axes, so vmap reaches the kernel as one large batch.
+        pairs = list(zip(arrays, axes, strict=True))
+        size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        stacked = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+        specs = tuple(jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in specs)
+        return primitive.bind(*stacked, bound=bound, specs=specs), [0] * len(specs)
+
+    def shapes(*_: Any, bound: Bound, specs: Arrays) -> list[Any]:
+        return [jax.core.ShapedArray(x.shape, x.dtype) for x in specs]
+
+    primitive.def_impl(evaluate)
+    primitive.def_abstract_eval(shapes)
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, mlir.lower_fun(evaluate))
+    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu), platform="cpu")
+    return primitive
+
+
+forward_p = _primitive("anyeig", _forward, _forward_on_cpu)
+tangent_p = _primitive("anyeig_tangent", _tangent, _tangent)
+partial_eval.dce_rules[forward_p] = _drop_unused
+ad.primitive_jvps[forward_p] = _forward_jvp
+ad.primitive_jvps[tangent_p] = _tangent_jvp
+ad.primitive_transposes[tangent_p] = _transpose
