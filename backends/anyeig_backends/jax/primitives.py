@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from anyeig._backend import Array, Arrays, Backend, Rule
 from anyeig._eigh_rule import EighRule
+from anyeig._errors import ILL_CONDITIONED
 from anyeig._functions.fermi import FermiLevelRule
 from anyeig._metric import _FactorRule
 from anyeig_backends import cpu
@@ -41,7 +42,7 @@ def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
     specs = tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
     outputs = _output_specs(backend, type(rule), rule, specs, jax.dtypes.canonicalize_dtype(float))
     bound = Bound(backend, type(rule), rule, _slots(inputs), _slots(outputs))
-    results = forward_p.bind(*_present(inputs), bound=bound, specs=_present(outputs))
+    results = forward_p.bind(*_vary_alike(_present(inputs)), bound=bound, specs=_present(outputs))
     return _spread(bound.outputs, results)
 
 
@@ -49,6 +50,18 @@ def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
 def _output_specs(backend: Backend, kind: type, rule: Rule, inputs: Arrays, default: Any) -> Arrays:
     outputs = jax.eval_shape(functools.partial(rule.forward, backend), *inputs)
     return tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
+
+
+def _vary_alike(arrays: Arrays) -> Arrays:
+    """Under `shard_map`, mark all arrays as differing between the devices where any of them does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return arrays
+    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*own)
+    return tuple(
+        jax.lax.pcast(x, tuple(union - axes), to="varying")
+        for x, axes in zip(arrays, own, strict=True)
+    )
 
 
 def _slots(arrays: Sequence[Array]) -> Slots:
@@ -96,9 +109,36 @@ def _forward(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
     return list(map(_fit, _chosen(bound.outputs, outputs), specs))
 
 
-def _forward_on_cpu(*arrays: Array, bound: Bound, specs: Arrays) -> Sequence[Array]:
-    if not _gains_from_callback(bound.rule, specs[0].shape, arrays[0].shape[-1]):
-        return _forward(*arrays, bound=bound, specs=specs)
+def _lower_on_cpu(context: Any, *operands: Any, bound: Bound, specs: Arrays) -> Any:
+    evaluate: Callable[..., Any] = _forward
+    if _is_unsplit(context.module_context.axis_context):
+        if _gains_from_callback(bound.rule, specs[0].shape, context.avals_in[0].shape[-1]):
+            evaluate = _call_back
+        elif isinstance(bound.rule, EighRule) and bound.inputs[1]:
+            evaluate = _forward_with_remedy
+    return mlir.lower_fun(evaluate)(context, *operands, bound=bound, specs=specs)
+
+
+def _forward_with_remedy(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
+    """Leave XLA only if b proves ill-conditioned, so that results do not depend on the route."""
+    *_, status = outputs = _forward(*arrays, bound=bound, specs=specs)
+    return jax.lax.cond(
+        jnp.any(status == ILL_CONDITIONED),
+        lambda: _vary_alike((*_call_back(*arrays, bound=bound, specs=specs), *arrays))[
+            : len(specs)
+        ],
+        lambda: tuple(outputs),
+    )
+
+
+def _is_unsplit(devices: Any) -> bool:
+    """Tell whether each device runs the program as written: XLA cannot split a callback."""
+    if isinstance(devices, mlir.SPMDAxisContext):
+        return devices.manual_axes == frozenset(devices.mesh.axis_names)
+    return isinstance(devices, mlir.ShardingContext) and devices.num_devices == 1
+
+
+def _call_back(*arrays: Array, bound: Bound, specs: Arrays) -> Sequence[Array]:
     inputs, outputs = _spread(bound.inputs, arrays), _spread(bound.outputs, specs)
     return _present(host.callback(bound.rule, inputs, outputs))
 
@@ -190,7 +230,7 @@ def _tangent_jvp(primals: Arrays, tangents: Arrays, *, bound: Bound, specs: Arra
         return _tangent(*(moved.get(i, x) for i, x in enumerate(primals)), bound=bound, specs=specs)
 
     _, curved = jax.jvp(at, [primals[i] for i in moving], [tangents[i] for i in moving])
-    return results, list(map(ad.add_tangents, linear, curved))
+    return results, list(map(ad.add_tangents, linear, _vary_alike((*curved, primals[0]))))
 
 
 def _transpose(cotangents: Arrays, *arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
@@ -211,13 +251,14 @@ def _transpose(cotangents: Arrays, *arrays: Array, bound: Bound, specs: Arrays) 
 def _sum_to(x: Array, like: Any) -> Array:
     axes = tuple(axis for axis, size in enumerate(like.shape) if size == 1 != x.shape[axis])
     x = jnp.sum(x, axis=axes, keepdims=True)
-    return _fit(jnp.conj(x) if jnp.issubdtype(like.dtype, jnp.complexfloating) else x.real, like)
+    x = _fit(jnp.conj(x) if jnp.issubdtype(like.dtype, jnp.complexfloating) else x.real, like)
+    return x if not any(like.sharding.spec) else jax.sharding.reshard(x, like.sharding.spec)
 
 
 # What both share
 
 
-def _primitive(name: str, evaluate: Callable[..., Any], on_cpu: Callable[..., Any]) -> Primitive:
+def _primitive(name: str, evaluate: Callable[..., Any]) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
 
@@ -229,19 +270,20 @@ def _primitive(name: str, evaluate: Callable[..., Any], on_cpu: Callable[..., An
         specs = tuple(jax.ShapeDtypeStruct((size, *x.shape), x.dtype) for x in specs)
         return primitive.bind(*stacked, bound=bound, specs=specs), [0] * len(specs)
 
-    def shapes(*_: Any, bound: Bound, specs: Arrays) -> list[Any]:
-        return [jax.core.ShapedArray(x.shape, x.dtype) for x in specs]
+    def shapes(first: Any, *_: Any, bound: Bound, specs: Arrays) -> list[Any]:
+        unsplit = jax.NamedSharding(first.sharding.mesh, jax.sharding.PartitionSpec())
+        return [first.update(x.shape, x.dtype, False, sharding=unsplit) for x in specs]
 
     primitive.def_impl(evaluate)
     primitive.def_abstract_eval(shapes)
     batching.primitive_batchers[primitive] = batch
     mlir.register_lowering(primitive, mlir.lower_fun(evaluate))
-    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu), platform="cpu")
     return primitive
 
 
-forward_p = _primitive("anyeig", _forward, _forward_on_cpu)
-tangent_p = _primitive("anyeig_tangent", _tangent, _tangent)
+forward_p = _primitive("anyeig", _forward)
+tangent_p = _primitive("anyeig_tangent", _tangent)
+mlir.register_lowering(forward_p, _lower_on_cpu, platform="cpu")
 partial_eval.dce_rules[forward_p] = _drop_unused
 ad.primitive_jvps[forward_p] = _forward_jvp
 ad.primitive_jvps[tangent_p] = _tangent_jvp
