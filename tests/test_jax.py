@@ -130,7 +130,8 @@ def test_constants_can_be_solved_under_jit():
 
 def run_script(script):
     environment = os.environ | {"OMP_NUM_THREADS": "2", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, env=environment)
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    subprocess.run(command, check=True, env=environment, timeout=300)  # a deadlock must fail
 
 
 def test_devices_and_the_threads_of_a_callback():

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from anyeig._backend import Array, Arrays, Rule
 from anyeig_backends.numpy import BACKEND as NUMPY
@@ -37,19 +38,18 @@ def is_ours(function: Callable[..., Any]) -> bool:
     return str(getattr(function, "__module__", "")).startswith("anyeig.")
 
 
-def callback(rule: Rule, inputs: Arrays, shapes: Any) -> Arrays:
+def callback(rule: Rule, inputs: Arrays, specs: Arrays) -> Arrays:
     """Return `rule.forward(*inputs)`, computed by NumPy when the compiled program runs."""
     thread = _plain_thread()
 
-    def forward(*arrays: Array) -> Arrays:
-        views = jax.tree.map(np.asarray, arrays)
-        outputs = thread.submit(NUMPY.apply, rule, *views).result()
-        return tuple(
-            None if like is None else np.broadcast_to(x, like.shape)
-            for x, like in zip(outputs, shapes, strict=True)
-        )
+    def forward(_: Any, targets: Arrays, *buffers: Array) -> None:
+        outputs = thread.submit(NUMPY.apply, rule, *jax.tree.map(np.asarray, buffers)).result()
+        for target, x in zip(targets, outputs, strict=True):
+            if target is not None:
+                np.asarray(target)[...] = x
 
-    return jax.pure_callback(forward, shapes, *inputs)
+    # `pure_callback` copies its operands on XLA's threads, and deadlocks if they all wait on it.
+    return buffer_callback(forward, specs)(*inputs)
 
 
 @functools.cache

@@ -42,7 +42,8 @@ def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
     specs = tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
     outputs = _output_specs(backend, type(rule), rule, specs, jax.dtypes.canonicalize_dtype(float))
     bound = Bound(backend, type(rule), rule, _slots(inputs), _slots(outputs))
-    results = forward_p.bind(*_vary_alike(_present(inputs)), bound=bound, specs=_present(outputs))
+    arrays = _vary_alike(tuple(map(_gathered, _present(inputs))))
+    results = forward_p.bind(*arrays, bound=bound, specs=_present(outputs))
     return _spread(bound.outputs, results)
 
 
@@ -50,6 +51,16 @@ def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
 def _output_specs(backend: Backend, kind: type, rule: Rule, inputs: Arrays, default: Any) -> Arrays:
     outputs = jax.eval_shape(functools.partial(rule.forward, backend), *inputs)
     return tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
+
+
+def _gathered(x: Array) -> Array:
+    """Undo sharding over explicit mesh axes, whose types the rules do not propagate."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, _whole(sharding)) if any(sharding.spec) else x
+
+
+def _whole(sharding: Any) -> Any:
+    return jax.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
 
 
 def _vary_alike(arrays: Arrays) -> Arrays:
@@ -251,8 +262,7 @@ def _transpose(cotangents: Arrays, *arrays: Array, bound: Bound, specs: Arrays) 
 def _sum_to(x: Array, like: Any) -> Array:
     axes = tuple(axis for axis, size in enumerate(like.shape) if size == 1 != x.shape[axis])
     x = jnp.sum(x, axis=axes, keepdims=True)
-    x = _fit(jnp.conj(x) if jnp.issubdtype(like.dtype, jnp.complexfloating) else x.real, like)
-    return x if not any(like.sharding.spec) else jax.sharding.reshard(x, like.sharding.spec)
+    return _fit(jnp.conj(x) if jnp.issubdtype(like.dtype, jnp.complexfloating) else x.real, like)
 
 
 # What both share
@@ -271,8 +281,7 @@ def _primitive(name: str, evaluate: Callable[..., Any]) -> Primitive:
         return primitive.bind(*stacked, bound=bound, specs=specs), [0] * len(specs)
 
     def shapes(first: Any, *_: Any, bound: Bound, specs: Arrays) -> list[Any]:
-        unsplit = jax.NamedSharding(first.sharding.mesh, jax.sharding.PartitionSpec())
-        return [first.update(x.shape, x.dtype, False, sharding=unsplit) for x in specs]
+        return [first.update(x.shape, x.dtype, False, sharding=_whole(first.sharding)) for x in specs]
 
     primitive.def_impl(evaluate)
     primitive.def_abstract_eval(shapes)
