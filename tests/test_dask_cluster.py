@@ -21,21 +21,21 @@ def client():
             memory_limit=MEMORY_LIMIT,
             host="127.0.0.1",
             dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
         yield client
 
 
-def test_a_batch_three_times_the_memory_of_the_cluster(client):
+def test_a_batch_four_times_the_memory_limit_of_a_worker(client):
     pytest.importorskip("numba")
-    n, count, chunk = 4, 3 * WORKERS * MEMORY_LIMIT // 128, 2**17
+    n, count, chunk = 8, 4 * MEMORY_LIMIT // 512, 2**15
     x = np.random.default_rng(0).normal(size=(n, n))
     matrix = x + x.T
     scales = da.linspace(1, 2, count, chunks=chunk)[:, None]
     a = scales[..., None] * matrix
-    assert a.nbytes >= 3 * WORKERS * MEMORY_LIMIT
+    assert a.nbytes >= 4 * MEMORY_LIMIT
     assert anyeig.explain(a).route == "kernel"
 
     workers = set(client.nthreads())

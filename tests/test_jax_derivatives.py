@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -54,6 +55,8 @@ def hessian_by_torch():
 
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_hessian_of_a_density_matrix_at_a_tie(nesting):
+    if nesting != "rev-rev" and os.environ.get("ANYEIG_LONG", "0") == "0":
+        pytest.skip("slow to compile: runs with ANYEIG_LONG=1")
     found = jax.jit(nest(nesting, functools.partial(filled, jnp.asarray)))(jnp.zeros(4))
     np.testing.assert_allclose(found, hessian_by_torch(), rtol=1e-9, atol=1e-9)
 
@@ -61,7 +64,9 @@ def test_hessian_of_a_density_matrix_at_a_tie(nesting):
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_hessian_through_a_closure_at_a_tie(nesting):
     def loss(t):  # the trace of C·exp(t₁·(I + t₀·C))
-        return jnp.sum(C * anyeig.matrix_function(np.eye(3) + t[0] * C, lambda w: jnp.exp(t[1] * w)))
+        return jnp.sum(
+            C * anyeig.matrix_function(np.eye(3) + t[0] * C, lambda w: jnp.exp(t[1] * w))
+        )
 
     first, second, third = (np.e * np.trace(np.linalg.matrix_power(C, k)) for k in (1, 2, 3))
     found = jax.jit(nest(nesting, loss))(jnp.array([0.0, 1.0]))

@@ -63,7 +63,8 @@ def map_chunks(
     batch = batch_shape(**batches)
     axes = tuple(range(len(batch)))
     arrays: list[Array] = []
-    template, labels = dict(arguments), []
+    labels: list[Shape] = []
+    template = dict(arguments)
     for name, shape in batches.items():
         template[name] = _take_arrays(arguments[name], arrays)
         labels += [axes[len(axes) - len(shape) :]] * (len(arrays) - len(labels))

@@ -40,7 +40,8 @@ class Bound(NamedTuple):
 def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
     """Implement `Backend.apply` under a transformation."""
     specs = tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
-    outputs = _output_specs(backend, type(rule), rule, specs, jax.dtypes.canonicalize_dtype(float))
+    key: Any = backend, type(rule), rule, specs, jax.dtypes.canonicalize_dtype(float)
+    outputs = _output_specs(*key)
     bound = Bound(backend, type(rule), rule, _slots(inputs), _slots(outputs))
     arrays = _vary_alike(tuple(map(_gathered, _present(inputs))))
     results = forward_p.bind(*arrays, bound=bound, specs=_present(outputs))
@@ -49,6 +50,7 @@ def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
 
 @functools.lru_cache(maxsize=1024)
 def _output_specs(backend: Backend, kind: type, rule: Rule, inputs: Arrays, default: Any) -> Arrays:
+    """Trace the rule for its shapes. `kind` and the `default` dtype only key the cache."""
     outputs = jax.eval_shape(functools.partial(rule.forward, backend), *inputs)
     return tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
 
@@ -64,7 +66,7 @@ def _whole(sharding: Any) -> Any:
 
 
 def _vary_alike(arrays: Arrays) -> Arrays:
-    """Under `shard_map`, mark all arrays as differing between the devices where any of them does."""
+    """Under `shard_map`, mark all arrays as varying over each mesh axis over which any does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return arrays
     own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
@@ -281,7 +283,9 @@ def _primitive(name: str, evaluate: Callable[..., Any]) -> Primitive:
         return primitive.bind(*stacked, bound=bound, specs=specs), [0] * len(specs)
 
     def shapes(first: Any, *_: Any, bound: Bound, specs: Arrays) -> list[Any]:
-        return [first.update(x.shape, x.dtype, False, sharding=_whole(first.sharding)) for x in specs]
+        return [
+            first.update(x.shape, x.dtype, False, sharding=_whole(first.sharding)) for x in specs
+        ]
 
     primitive.def_impl(evaluate)
     primitive.def_abstract_eval(shapes)
