@@ -82,6 +82,11 @@ def test_a_users_function_gets_jax_arrays():
     assert_same(found, anyeig.matrix_function(C, lambda w: w * [0, 1, 1]))
 
 
+def test_an_explicit_pullback_returns_jax_arrays():
+    result, pullback = anyeig.eigh_vjp(jnp.asarray(C))
+    assert_same(pullback(result.eigenvalues)[0], C)
+
+
 def test_numpy_operands_are_refused():
     with pytest.raises(TypeError, match="numpy"):
         anyeig.eigh(jnp.asarray(C), np.eye(3))

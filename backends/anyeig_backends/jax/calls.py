@@ -12,7 +12,7 @@ from anyeig._functions.matrix_function import matrix_function_vjp
 from anyeig_backends.jax import facts, host
 
 _SOLVED_AS_GIVEN = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
-_RETURNS_A_FUNCTION = (eigh_vjp, matrix_function_vjp)
+_RETURNS_A_FUNCTION = (eigh_vjp.__name__, matrix_function_vjp.__name__)
 # Numbers that change from call to call, and must not each cost a compilation.
 _VARYING = ("n_electrons", "fermi_level", "kt")
 
@@ -26,7 +26,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     if is_traced and kwargs.get("on_error", "raise") == "raise":
         # Eager grad can read values, but a function should not fail differently once jitted.
         kwargs = {**kwargs, "on_error": "nan"}
-    if function in _RETURNS_A_FUNCTION or not all(map(_is_plain, others)):
+    if function.__name__ in _RETURNS_A_FUNCTION or not all(map(_is_plain, others)):
         return function(*args, **kwargs)
     if not is_traced and _suits_numpy(arrays):
         return host.run(function, args, kwargs)

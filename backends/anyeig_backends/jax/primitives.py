@@ -41,7 +41,8 @@ def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
     """Implement `Backend.apply` under a transformation."""
     specs = tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
     key: Any = backend, type(rule), rule, specs, jax.dtypes.canonicalize_dtype(float)
-    outputs = _output_specs(*key)
+    # Only a tuple is sure to hold no arrays, which the cache would keep alive.
+    outputs = (_output_specs if isinstance(rule, tuple) else _output_specs.__wrapped__)(*key)
     bound = Bound(backend, type(rule), rule, _slots(inputs), _slots(outputs))
     arrays = _vary_alike(tuple(map(_gathered, _present(inputs))))
     results = forward_p.bind(*arrays, bound=bound, specs=_present(outputs))
