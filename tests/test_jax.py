@@ -85,6 +85,7 @@ def test_a_users_function_gets_jax_arrays():
 def test_an_explicit_pullback_returns_jax_arrays():
     result, pullback = anyeig.eigh_vjp(jnp.asarray(C))
     assert_same(pullback(result.eigenvalues)[0], C)
+    assert_same(jax.jit(pullback)(result.eigenvalues)[0], C)
 
 
 def test_numpy_operands_are_refused():

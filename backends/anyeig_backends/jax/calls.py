@@ -11,47 +11,66 @@ from anyeig._explicit import eigh_vjp
 from anyeig._functions.matrix_function import matrix_function_vjp
 from anyeig_backends.jax import facts, host
 
+_Option = str | int | float | np.number
+
 _SOLVED_AS_GIVEN = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
-_RETURNS_A_FUNCTION = (eigh_vjp.__name__, matrix_function_vjp.__name__)
+_RETURNS_A_PULLBACK = (eigh_vjp.__name__, matrix_function_vjp.__name__)
 # Numbers that change from call to call, and must not each cost a compilation.
 _VARYING = ("n_electrons", "fermi_level", "kt")
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Implement `Backend.call`."""
-    leaves = jax.tree.leaves((args, kwargs), is_leaf=lambda x: isinstance(x, list))
-    arrays = [x for x in leaves if isinstance(x, jax.Array)]
-    others = [x for x in leaves if not isinstance(x, jax.Array)]
+    has_pullback = function.__name__ in _RETURNS_A_PULLBACK
+    if _suits_numpy(args, kwargs):
+        result = host.run(function, args, kwargs)
+        return (
+            _with_pullback(*result, lambda: function(*args, **kwargs)) if has_pullback else result
+        )
     is_traced = facts.is_transforming()
     if is_traced and kwargs.get("on_error", "raise") == "raise":
         # Eager grad can read values, but a function should not fail differently once jitted.
         kwargs = {**kwargs, "on_error": "nan"}
-    if function.__name__ in _RETURNS_A_FUNCTION or not all(map(_is_plain, others)):
-        return function(*args, **kwargs)
-    if not is_traced and _suits_numpy(arrays):
-        return host.run(function, args, kwargs)
-    # A user's function may close over tracers, which a cached trace would keep.
-    if any(map(callable, others)) or not (is_traced or any(map(_is_sharded, arrays))):
-        return function(*args, **kwargs)
-    return _call_compiled(function, args, kwargs)
+    arrays, others = _sort_leaves(args, kwargs)
+    # Only options can key a cached trace: a user's function may close over tracers.
+    can_compile = not has_pullback and all(isinstance(x, _Option) for x in others)
+    if can_compile and (is_traced or any(map(_is_sharded, arrays))):
+        return _call_compiled(function, args, kwargs)
+    return function(*args, **kwargs)
 
 
-def _is_plain(x: object) -> bool:
-    """Tell whether `x` is an option. The core converts lists, and refuses foreign arrays."""
-    return isinstance(x, str | int | float | np.number) or callable(x)
+def _with_pullback(result: Any, on_numpy: Callable[..., Any], again: Callable[[], Any]) -> Any:
+    def pullback(*args: Any, **kwargs: Any) -> Any:
+        if _suits_numpy(args, kwargs):
+            return host.run(on_numpy, args, kwargs)
+        return again()[1](*args, **kwargs)
+
+    return result, pullback
+
+
+def _sort_leaves(*tree: Any) -> tuple[list[jax.Array], list[Any]]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, list))
+    return (
+        [x for x in leaves if isinstance(x, jax.Array)],
+        [x for x in leaves if not isinstance(x, jax.Array)],
+    )
 
 
 def _is_sharded(x: jax.Array) -> bool:
     return len(x.devices()) > 1
 
 
-def _suits_numpy(arrays: list[jax.Array]) -> bool:
-    """Tell whether NumPy can view the arrays, and would choose the dtype that JAX does."""
+def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Tell whether NumPy can view the arrays, and would accept and return what JAX does."""
+    arrays, others = _sort_leaves(args, kwargs)
+    if facts.is_transforming() or not arrays:
+        return False
     first = arrays[0]
     return (
         first.dtype in _SOLVED_AS_GIVEN
         and facts.is_on_cpu(first)
         and all(x.device == first.device and x.dtype.isbuiltin == 1 for x in arrays)
+        and all(isinstance(x, _Option | list) or callable(x) for x in others)
     )
 
 
