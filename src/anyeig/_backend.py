@@ -35,6 +35,11 @@ class Backend(Protocol):
     name: str
     xp: Any
 
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Return `function(*args, **kwargs)`, for a public function of dense matrices."""
+
     # Autodiff
 
     def apply(self, rule: Rule, *inputs: Array) -> Arrays:
@@ -105,7 +110,26 @@ def _cupy() -> Backend:
     return BACKEND
 
 
-_ADAPTERS = {"numpy": _numpy, "torch": _torch, "cupy": _cupy}
+def _jax() -> Backend:
+    from anyeig_backends.jax import BACKEND
+
+    return BACKEND
+
+
+def _dask() -> Backend:
+    from anyeig_backends.dask import BACKEND
+
+    return BACKEND
+
+
+_ADAPTERS = {
+    "numpy": _numpy,
+    "torch": _torch,
+    "cupy": _cupy,
+    "jax": _jax,
+    "jaxlib": _jax,
+    "dask": _dask,
+}
 _DISCOVERED: dict[type, Backend] = {}
 
 
