@@ -1,0 +1,62 @@
+"""Sparse matrices of each library, and the products that `partial_eigh` is made of."""
+
+import importlib
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from anyeig._backend import Array, Backend
+from anyeig._partial.storage import Coordinates, Product
+
+# Importing numba takes about half a second, which smaller problems would never win back.
+_LEAST_SPARSE_ENTRIES = 30_000
+_LEAST_DENSE_ORDER = 1000
+
+
+def recognise(x: Any) -> Any:
+    """Return a sparse matrix as `Coordinates`, a LinearOperator as an `Operator`, or else `x`."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(x).__mro__}
+    if "torch" in libraries:
+        return _sparse_module("torch").recognise(x)
+    if libraries & {"scipy", "cupyx"}:
+        return _sparse_module("cupy" if "cupyx" in libraries else "numpy").recognise(x)
+    return x
+
+
+def to_dense(backend: Backend, matrix: Coordinates) -> Array:
+    return _sparse_module(backend.name).to_dense(matrix)
+
+
+def sparse_product(backend: Backend, matrix: Coordinates) -> Product:
+    library = _sparse_module(backend.name)
+    if backend.is_tracked(matrix.values):
+        return library.differentiable_product(matrix)
+    compressed = library.compress(matrix)
+    if matrix.values.shape[0] >= _LEAST_SPARSE_ENTRIES and _suits_kernel(backend, matrix.values):
+        from anyeig_backends.products.host import SparseProduct
+
+        return SparseProduct(backend, compressed.__matmul__, *library.csr_arrays(compressed))
+    return compressed.__matmul__
+
+
+def dense_product(backend: Backend, matrix: Array) -> Product:
+    if matrix.shape[-1] >= _LEAST_DENSE_ORDER and _suits_kernel(backend, matrix):
+        from anyeig_backends.products.host import DenseProduct
+
+        return DenseProduct(backend, matrix)
+    return matrix.__matmul__
+
+
+def _suits_kernel(backend: Backend, values: Array) -> bool:
+    return (
+        hasattr(backend, "to_numpy")
+        and backend.is_on_host(values)
+        and not backend.is_tracked(values)
+        and backend.xp.isdtype(values.dtype, "real floating")
+        and find_spec("numba") is not None
+    )
+
+
+def _sparse_module(library: str) -> ModuleType:
+    name = "torch_sparse" if library == "torch" else "scipy_sparse"
+    return importlib.import_module(f"{__name__}.{name}")

@@ -1,0 +1,42 @@
+"""SciPy's sparse matrices and operators, and CuPy's copies of them, which have not run on a GPU."""
+
+from typing import Any
+
+import numpy as np
+
+from anyeig._backend import Array
+from anyeig._partial.operator import Operator
+from anyeig._partial.storage import Coordinates
+
+
+def recognise(x: Any) -> Any:
+    if hasattr(x, "tocoo"):
+        entries = x.tocoo()
+        return Coordinates(entries.row, entries.col, entries.data, tuple(x.shape))
+    if not hasattr(x, "matmat"):
+        return x
+    if x.shape[0] != x.shape[1]:
+        raise ValueError(f"a LinearOperator must be square; got shape {x.shape}")
+    if any(kind.__module__.startswith("cupyx") for kind in type(x).__mro__):
+        from cupy import zeros
+    else:
+        zeros = np.zeros
+    return Operator(x.matmat, x.shape[0], like=zeros((), dtype=x.dtype))
+
+
+def compress(matrix: Coordinates) -> Any:
+    if isinstance(matrix.values, np.ndarray):
+        from scipy.sparse import coo_matrix
+    else:
+        from cupyx.scipy.sparse import coo_matrix  # type: ignore[no-redef]
+    # The copy keeps the summing of duplicates away from the caller's arrays.
+    places = (matrix.rows, matrix.columns)
+    return coo_matrix((matrix.values, places), shape=matrix.shape, copy=True).tocsr()
+
+
+def to_dense(matrix: Coordinates) -> Array:
+    return compress(matrix).toarray()
+
+
+def csr_arrays(compressed: Any) -> tuple[Array, Array, Array]:
+    return compressed.indptr, compressed.indices, compressed.data

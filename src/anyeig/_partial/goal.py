@@ -1,0 +1,85 @@
+"""Which pairs are wanted, and when they count as found."""
+
+import math
+from typing import NamedTuple
+
+from anyeig._backend import Array
+from anyeig._matrix import indices, select
+from anyeig._partial.columns import norms
+from anyeig._partial.pencil import Pencil
+
+# Residuals below this many eps·‖A‖ are not asked for: rounding leaves 2 to 10 of them.
+ROUNDING_FLOOR = 32
+# An eigenvalue below this many eps·‖A‖ is zero to working precision.
+_ZERO = 8
+# Any other residual must be below this fraction of its eigenvalue. At the small end of an
+# ill-conditioned matrix, tol·‖A‖ alone would accept values without one correct digit.
+_RESOLUTION = 0.1
+# A sentinel is the pair next in line. Once its residual is this fraction of its distance from the
+# wanted values, at most that fraction of it can be an eigenvector that was overlooked.
+_SENTINEL_FRACTION = 0.01
+
+
+class Ritz(NamedTuple):
+    """Approximate pairs, the most wanted first."""
+
+    values: Array
+    vectors: Array
+    residuals: Array
+    residual_norms: Array
+    excess: Array  # each residual norm over what is allowed
+
+
+class Goal(NamedTuple):
+    k: int
+    tol: float
+    by_magnitude: bool = False
+    sentinels: int = 0
+
+    @property
+    def watched(self) -> int:
+        return self.k + self.sentinels
+
+    def error(self, pencil: Pencil, ritz: Ritz) -> float:
+        """Return a measure that is at most 1 once the goal is met."""
+        return float(pencil.xp.max(ritz.excess[: min(self.watched, ritz.excess.shape[0])]))
+
+    def allowance(self, pencil: Pencil, values: Array) -> Array:
+        """Return the residual norm allowed to unit vectors with these values."""
+        xp, rounding = pencil.xp, pencil.eps * pencil.norm_a
+        size = xp.abs(values)
+        resolved = select(xp, size > _ZERO * rounding, _RESOLUTION * size, math.inf)
+        limit = self.tol * pencil.norm_a
+        return xp.clip(resolved, min(ROUNDING_FLOOR * rounding, limit), limit)
+
+    def assess(
+        self, pencil: Pencil, values: Array, x: Array, ax: Array, bx: Array | None = None
+    ) -> Ritz:
+        """Measure pairs, given in order, against the goal."""
+        xp = pencil.xp
+        residuals = ax - (x if bx is None else bx) * values
+        found = norms(xp, residuals)
+        if bx is None:
+            stretch, allowed = 1.0, self.allowance(pencil, values)
+        else:
+            length, stretch = norms(xp, x), norms(xp, bx)
+            floor = ROUNDING_FLOOR * pencil.eps * pencil.norm_b * xp.abs(values)
+            allowed = length * xp.maximum(self.allowance(pencil, values * stretch / length), floor)
+        if self.sentinels and values.shape[0] > self.k:
+            rank = -xp.abs(values) if self.by_magnitude else values
+            clear = _SENTINEL_FRACTION * (rank - rank[self.k - 1]) * stretch
+            allowed = xp.maximum(allowed, select(xp, indices(xp, values) >= self.k, clear))
+        return Ritz(values, x, residuals, found, found / allowed)
+
+
+class Patience:
+    """Notices an iteration whose error has stopped falling."""
+
+    def __init__(self, grace: float) -> None:
+        self.grace, self.best, self.work_at_best = grace, math.inf, 0.0
+
+    def is_spent(self, error: float, work: float) -> bool:
+        """Tell whether the error has not halved in three times the work before, plus the grace."""
+        if error < self.best / 2:
+            self.best, self.work_at_best = error, work
+        return work > 4 * self.work_at_best + self.grace

@@ -1,0 +1,121 @@
+"""The iterative route for one problem: vet it, search, and restore its scale and derivatives."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from array_api_compat import device
+
+from anyeig._backend import Array
+from anyeig._checks import asymmetry_tolerance
+from anyeig._matrix import total
+from anyeig._partial.columns import draw, nonzero, norms, safe_norms
+from anyeig._partial.goal import Goal
+from anyeig._partial.implicit import ImplicitRule
+from anyeig._partial.operands import Operands
+from anyeig._partial.pencil import Pencil
+from anyeig._partial.perturbed_leader import follow_leaders
+from anyeig._partial.result import PartialEighResult
+from anyeig._partial.search import search
+from anyeig._partial.spectrum import survey
+from anyeig._partial.subspace import Basis
+from anyeig._partial.terms import Terms
+from anyeig._partial.vetting import Vetted, fault, vet
+from anyeig._phase import fix_phase
+
+
+class Request(NamedTuple):
+    """The checked options of `partial_eigh`."""
+
+    k: int
+    which: str
+    method: str
+    tol: float
+    max_matvecs: float
+    seed: int
+    symmetrize: bool
+
+
+def block_size(terms: Terms, k: int) -> int:
+    """Return k plus guard columns, which widen the gap that sets the rate of convergence.
+
+    A random block of k or more meets every copy of a repeated value that is wanted. Stored
+    matrices are multiplied 16 columns at a time for the price of fewer.
+    """
+    m = k + max(4, k // 4)
+    return min(terms.n, m if terms.operators else 16 * math.ceil(m / 16))
+
+
+def solve_iteratively(
+    operands: Operands, request: Request, report: Callable[[float], None]
+) -> PartialEighResult:
+    """Return the best pairs found, converged or not. Bad input raises LinAlgError."""
+    backend, k, n = operands.a.backend, request.k, operands.a.n
+    xp, rng = backend.xp, np.random.default_rng(request.seed)
+    m = min(n, 4) if request.method == "fpl" else block_size(operands.a, k)
+    probe = draw(xp, rng, n, m, operands.a.like)
+    tolerance = asymmetry_tolerance(operands.input_eps, request.symmetrize)
+    a = vet("a", operands.a, probe, tolerance)
+    b = operands.b and vet("b", operands.b, probe, tolerance)
+
+    sign = -1 if request.which == "largest" else 1
+    pencil = Pencil(a.terms, sign, None, None, rng, n_matvecs=m, max_matvecs=request.max_matvecs)
+    pencil.raise_norm(float(xp.max(norms(xp, a.image))) or 1.0)
+    if b is not None:
+        _set_metric(pencil, b.terms)
+    if operands.preconditioner is not None:
+        pencil.preconditioner = operands.preconditioner.map(backend.detach).product
+        if not xp.all(xp.isfinite(pencil.preconditioner(probe))):
+            raise fault("preconditioner", "not finite")
+    if b is not None or operands.preconditioner is not None:
+        # The Ritz values of these searches do not reveal ‖A‖.
+        pencil.raise_norm(survey(backend, pencil.a, pencil.draw(1), steps=8).norm)
+
+    by_magnitude = request.which == "magnitude"
+    goal = Goal(k, request.tol, by_magnitude, sentinels=2 * by_magnitude)
+    v0 = None if operands.v0 is None else operands.v0 / nonzero(xp, safe_norms(xp, operands.v0))
+    if request.method == "fpl":
+        if v0 is not None and sign < 0:
+            v0 = xp.flip(v0, axis=1)  # results ascend, and the leader comes first
+        ritz = follow_leaders(pencil, goal, v0, report)
+    else:
+        start = Basis(probe, pencil.signed(a.image), None if b is None else b.image)
+        ritz, goal = search(pencil, goal, request.method, start, v0, report)
+    converged = xp.asarray(goal.error(pencil, ritz) <= 1, device=device(probe))
+
+    w = pencil.signed(ritz.values[:k])
+    order = xp.argsort(w, stable=True)
+    w, residual_norms = xp.take(w, order), xp.take(ritz.residual_norms, order)
+    v = fix_phase(xp, xp.take(ritz.vectors, order, axis=1))
+    av, bv = _tracked_product(operands.a, a, v), _tracked_product(operands.b, b, v)
+    if av is not None or bv is not None:
+        w, v = backend.apply(ImplicitRule(pencil, request.tol), av, bv, w, v)
+    root_b = 1.0 if b is None else math.sqrt(b.factor)
+    w, residual_norms = (x * root_b / a.factor for x in (w, residual_norms))
+    return PartialEighResult(w * root_b, v * root_b, residual_norms, converged, pencil.n_matvecs)
+
+
+def _set_metric(pencil: Pencil, b: Terms) -> None:
+    """Check b as far as is cheap, and precondition by its diagonal."""
+    backend, xp = pencil.backend, pencil.xp
+    spectrum, diagonal = survey(backend, b.product, pencil.draw(1)), b.diagonal()
+    is_definite = spectrum.nodes[0] > 0 and (diagonal is None or bool(xp.all(diagonal > 0)))
+    if is_definite and b.dense is not None:
+        is_definite = bool(xp.all(xp.isfinite(backend.cholesky(b.to_dense()))))
+    if not is_definite:
+        raise fault("b", "not positive definite")
+    pencil.b, pencil.norm_b = b.product, spectrum.norm
+    if diagonal is not None:
+        pencil.preconditioner = lambda x: x / diagonal
+
+
+def _tracked_product(given: Terms | None, vetted: Vetted | None, v: Array) -> Array | None:
+    """Return the product with the vetted matrix as a function of the given one, if it varies."""
+    if given is None or vetted is None:
+        return None
+    backend, parts = given.backend, [operator(v) for operator in given.operators]
+    if backend.is_tracked(given.dense, given.sparse and given.sparse.values):
+        parts.append(replace(given, operators=()).symmetrized().product(v))
+    return vetted.factor * total(*parts) if backend.is_tracked(*parts) else None

@@ -1,0 +1,54 @@
+"""One vetted problem, as the iterations see it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from anyeig._backend import Array
+from anyeig._matrix import epsilon
+from anyeig._partial.columns import draw
+from anyeig._partial.storage import Product
+from anyeig._partial.terms import Terms
+
+
+@dataclass
+class Pencil:
+    """sign·A x = θ B x. The sign turns the wanted end of the spectrum into the low one."""
+
+    terms: Terms
+    sign: int
+    b: Product | None
+    preconditioner: Product | None
+    rng: np.random.Generator
+    norm_a: float = 0.0  # estimates from below, which rise as the spectrum is explored
+    norm_b: float = 1.0
+    highest: float = -math.inf  # Ritz value seen
+    n_matvecs: int = 0
+    max_matvecs: float = math.inf
+
+    def __post_init__(self) -> None:
+        self.backend, self.xp, self.n = self.terms.backend, self.terms.backend.xp, self.terms.n
+        self.eps = epsilon(self.xp, self.terms.like)
+
+    @property
+    def matvecs_left(self) -> float:
+        return self.max_matvecs - self.n_matvecs
+
+    def a(self, x: Array) -> Array:
+        """Return sign·A x, and count the product."""
+        self.n_matvecs += x.shape[-1]
+        return self.signed(self.terms.product(x))
+
+    def signed(self, x: Array) -> Array:
+        return x if self.sign > 0 else -x
+
+    def times_b(self, x: Array) -> Array:
+        return x if self.b is None else self.b(x)
+
+    def draw(self, m: int) -> Array:
+        return draw(self.xp, self.rng, self.n, m, self.terms.like)
+
+    def raise_norm(self, seen: Array | float) -> None:
+        """Record a lower bound on ‖A‖."""
+        self.norm_a = max(self.norm_a, float(seen))

@@ -1,0 +1,260 @@
+"""`partial_eigh`: check the options, choose a route, and gather a batch."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from array_api_compat import device
+
+from anyeig._backend import Array, Backend
+from anyeig._errors import LinAlgError, check_choice, label
+from anyeig._matrix import epsilon, real
+from anyeig._partial.direct import solve_densely
+from anyeig._partial.iterative import Request, block_size, solve_iteratively
+from anyeig._partial.operands import Operands, gather
+from anyeig._partial.result import PartialEighResult
+from anyeig._partial.terms import own_index
+
+# A dense solve is the cheaper up to this order, or up to this many blocks.
+_SMALL_ORDER, _SMALL_BLOCKS = 256, 10
+# Up to this order (130 MB), a matrix that resists iteration is made dense.
+_AFFORDABLE_ORDER = 4096
+
+
+def partial_eigh(
+    a: Any,
+    k: int,
+    *,
+    b: Any = None,
+    which: str = "largest",
+    method: str = "auto",
+    tol: float | None = None,
+    max_matvecs: int | None = None,
+    v0: Array | None = None,
+    seed: int = 0,
+    on_error: str = "raise",
+    progress: bool = False,
+    preconditioner: Any = None,
+    symmetrize: bool = False,
+) -> PartialEighResult:
+    """Find k eigenpairs at one end of the spectrum of A z = λ z, or of A z = λ B z.
+
+    Parameters
+    ----------
+    a : matrix, or list of matrices
+        Hermitian: a dense array of shape (..., n, n), a SciPy, torch or CuPy sparse matrix, a
+        SciPy `LinearOperator` or an `Operator`. A list of these means their sum.
+    k : int
+        The number of pairs, from 1 to n. A repeated eigenvalue counts as often as it occurs.
+    b : matrix, or list of matrices, optional
+        Positive definite, in any of the forms of `a`.
+    which : {"largest", "smallest", "magnitude"}
+        The algebraically largest or smallest values, or the largest in magnitude.
+    method : {"auto", "dense", "krylov", "chebyshev", "fpl"}
+        "auto" chooses among the next three. "fpl" finds one pair at a time, in O(nk) memory and
+        without the `linalg` extension. Neither it nor "chebyshev" takes `b` or a preconditioner.
+    tol : float, optional
+        The residual ‖A v − λ B v‖ allowed, relative to ‖A‖·‖v‖: by default 1e-10, and 1e-5 in
+        single precision. The residual of a nonzero eigenvalue must also be below a tenth of it.
+    max_matvecs : int, optional
+        The most columns to multiply by each matrix; the first few blocks are always done. By
+        default the search goes on while the residuals fall.
+    v0 : array, shape (n,) or (..., n, m), optional
+        A warm start, such as the eigenvectors of a nearby matrix.
+    seed : int
+        Of the random start. The same seed gives the same bits.
+    on_error : {"raise", "nan"}
+        With "nan", a matrix that fails gets NaN and the others are untouched.
+    progress : bool
+        Show a progress bar.
+    preconditioner : matrix or callable, optional
+        Positive definite, and close to the inverse of ±(A − σ B) for σ just past the wanted end.
+        A callable takes and returns an array of shape (n, m).
+    symmetrize : bool
+        Accept any square dense or sparse matrix, and solve its Hermitian part.
+
+    Returns
+    -------
+    PartialEighResult
+        `.eigenvalues` (ascending), `.eigenvectors`, `.residual_norms`, `.converged` and
+        `.n_matvecs`. On torch the first two are differentiable.
+
+    Raises
+    ------
+    LinAlgError
+        If a matrix is not finite or not Hermitian, `b` is not positive definite, or the search
+        does not converge. In the last case `.result` holds the pairs reached.
+
+    Examples
+    --------
+    >>> import anyeig, numpy as np
+    >>> anyeig.partial_eigh(np.diag(np.arange(100.0)), 3, which="smallest").eigenvalues
+    array([0., 1., 2.])
+    """
+    check_choice("which", which, ("largest", "smallest", "magnitude"))
+    check_choice("method", method, ("auto", "dense", "krylov", "chebyshev", "fpl"))
+    check_choice("on_error", on_error, ("raise", "nan"))
+    if method in ("chebyshev", "fpl") and (b is not None or preconditioner is not None):
+        raise ValueError(f'method="{method}" takes no b or preconditioner; use "auto" or "krylov"')
+    if method == "chebyshev" and which == "magnitude":
+        raise ValueError('method="chebyshev" finds one end; for which="magnitude" use "auto"')
+    operands = gather(a, b, preconditioner, v0)
+    request = Request(
+        _whole_number("k", k, 1, operands.a.n),
+        which,
+        method,
+        _tolerance(operands, tol),
+        math.inf if max_matvecs is None else _whole_number("max_matvecs", max_matvecs, 1),
+        _whole_number("seed", seed, 0),
+        symmetrize,
+    )
+    backend = operands.a.backend
+    v0 = operands.v0
+    if v0 is not None and backend.is_readable(v0) and not backend.xp.all(backend.xp.isfinite(v0)):
+        raise ValueError("v0 is not finite")
+
+    with _progress_bar(progress, math.prod(operands.batch)) as advance_to:
+        if _is_dense_better(operands, request):
+            return solve_densely(operands, request.k, which, on_error, symmetrize)
+        results = []
+        for done, index in enumerate(np.ndindex(operands.batch)):
+            with backend.exact_arithmetic():
+                result = _solve_entry(
+                    operands, index, request, on_error, lambda part, done=done: advance_to(done + part)
+                )
+            results.append(result)
+    return _stacked(backend.xp, results, operands.batch)
+
+
+def _whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number; got {value!r}")
+    if not least <= int(value) <= most:
+        allowed = f"{least} or more" if most == math.inf else f"from {least} to n = {most}"
+        raise ValueError(f"{name} must be {allowed}; got {value}")
+    return int(value)
+
+
+def _tolerance(operands: Operands, tol: float | None) -> float:
+    like = operands.a.like
+    eps = epsilon(operands.a.backend.xp, like)
+    if tol is None:
+        return 1e-10 if eps < 1e-10 else 1e-5
+    if not 4 * eps <= tol < 1:
+        raise ValueError(
+            f"tol must be below 1 and at least {4 * eps:.1e}, the rounding error of {like.dtype}; "
+            f"got {tol!r}"
+        )
+    return float(tol)
+
+
+def _is_dense_better(operands: Operands, request: Request) -> bool:
+    a, method = operands.a, request.method
+    if method == "dense" or 0 in operands.batch:
+        return True
+    stored = [terms.dense for terms in (a, operands.b) if terms and terms.dense is not None]
+    if not all(map(a.backend.is_readable, stored)):
+        if method == "auto":
+            return True
+        raise TypeError(
+            f'method="{method}" must read values, which it cannot under vmap or a trace; use "auto"'
+        )
+    is_small = a.n <= max(_SMALL_ORDER, _SMALL_BLOCKS * block_size(a, request.k))
+    return method == "auto" and is_small and a.n <= request.max_matvecs
+
+
+def _solve_entry(
+    operands: Operands,
+    index: tuple[int, ...],
+    request: Request,
+    on_error: str,
+    report: Callable[[float], None],
+) -> PartialEighResult:
+    """Solve one problem of the batch, and name it if it fails."""
+    entry = operands.at(index)
+    try:
+        return _solve_one(entry, request, report)
+    except LinAlgError as error:
+        if on_error == "nan":
+            return _blank(entry, request.k, error.result)
+        name, _, rest = str(error).partition(" ")
+        own = own_index(operands.b.batch if name == "b" and operands.b else operands.a.batch, index)
+        raise LinAlgError(f"{label(name, own)} {rest}", own, error.cause, error.result) from None
+
+
+def _solve_one(
+    operands: Operands, request: Request, report: Callable[[float], None]
+) -> PartialEighResult:
+    """Iterate; under "auto", only until that has cost as much as a dense solve."""
+    a, xp = operands.a, operands.a.backend.xp
+    trial = _matvecs_worth_a_dense_solve(operands)
+    can_go_dense = (
+        request.method == "auto"
+        and (a.n <= _AFFORDABLE_ORDER or a.dense is not None)
+        and trial + a.n <= request.max_matvecs
+    )
+    limited = request._replace(max_matvecs=trial) if can_go_dense else request
+    result = solve_iteratively(operands, limited, report)
+    if not result.converged and can_go_dense:
+        dense = solve_densely(operands, request.k, request.which, "raise", request.symmetrize)
+        return dense._replace(n_matvecs=result.n_matvecs + a.n)
+    if not result.converged:
+        raise _no_convergence(a.backend, result)
+    if not xp.all(xp.isfinite(result.eigenvalues)):
+        raise LinAlgError("a has eigenvalues too large for its dtype. Scale it down.", (), "overflow")
+    return result
+
+
+def _matvecs_worth_a_dense_solve(operands: Operands) -> int:
+    # A dense solve takes about as long as 4n dense products, or n²/100 steps of a sparse filter.
+    n = operands.a.n
+    is_cheap = operands.a.is_sparse and operands.b is None and operands.preconditioner is None
+    return max(4 * n, n * n // 100 if is_cheap else 0)
+
+
+def _no_convergence(backend: Backend, result: PartialEighResult) -> LinAlgError:
+    worst = int(backend.xp.argmax(result.residual_norms))
+    values = backend.detach(result.eigenvalues)
+    value, residual = (abs(float(x[worst])) for x in (values, result.residual_norms))
+    return LinAlgError(
+        f"a did not converge in {result.n_matvecs} products: a residual of {residual:.1e} is left "
+        f"on an eigenvalue of size {value:.1e}. Either max_matvecs is too low, or this end of the "
+        "spectrum is too ill-conditioned to resolve. Raise max_matvecs or tol, use float64, or "
+        'pass a preconditioner or method="dense". The pairs reached are in this error\'s .result.',
+        cause="no convergence",
+        result=result,
+    )
+
+
+def _blank(operands: Operands, k: int, reached: PartialEighResult | None) -> PartialEighResult:
+    xp, like = operands.a.backend.xp, operands.a.like
+    v = xp.full((operands.a.n, k), xp.nan, dtype=like.dtype, device=device(like))
+    w = xp.full((k,), xp.nan, dtype=real(xp, like).dtype, device=device(like))
+    failed = xp.asarray(False, device=device(like))
+    if reached is None:
+        return PartialEighResult(w, v, 1 * w, failed, 0)
+    return PartialEighResult(w, v, reached.residual_norms, failed, reached.n_matvecs)
+
+
+def _stacked(xp: Any, results: list[PartialEighResult], batch: tuple[int, ...]) -> PartialEighResult:
+    if not batch:
+        return results[0]
+    *arrays, counts = zip(*results, strict=True)
+    w, v, norms, converged = (xp.reshape(xp.stack(x), (*batch, *x[0].shape)) for x in arrays)
+    return PartialEighResult(w, v, norms, converged, sum(counts))
+
+
+@contextlib.contextmanager
+def _progress_bar(is_shown: bool, total: int) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the number of problems done, with fractions."""
+    if not is_shown:
+        yield lambda done: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, desc="partial_eigh", bar_format="{l_bar}{bar}| {elapsed}") as bar:
+        yield lambda done: bar.update(max(done - bar.n, 0))
+        bar.update(total - bar.n)

@@ -1,0 +1,123 @@
+"""Orthonormal bases, and the Ritz pairs of the spaces that they span."""
+
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array, Backend
+from anyeig._errors import LinAlgError
+from anyeig._matrix import adjoint, diagonal, hermitian_part, pairs
+from anyeig._partial.columns import dots, nonzero
+from anyeig._partial.goal import Goal, Ritz
+from anyeig._partial.pencil import Pencil
+from anyeig._partial.storage import Product
+from anyeig._partial.vetting import fault
+
+
+class Basis(NamedTuple):
+    """Columns with their products."""
+
+    x: Array
+    ax: Array
+    bx: Array | None = None
+
+    def times(self, coefficients: Array) -> "Basis":
+        return Basis(*(None if part is None else part @ coefficients for part in self))
+
+    def joined(self, xp: Any, other: "Basis") -> "Basis":
+        both = zip(self, other, strict=True)
+        return Basis(*(None if x is None else xp.concat([x, y], axis=1) for x, y in both))
+
+
+def with_products(pencil: Pencil, x: Array) -> Basis:
+    return Basis(x, pencil.a(x), None if pencil.b is None else pencil.b(x))
+
+
+def small_eigh(backend: Backend, projected: Array) -> tuple[Array, Array]:
+    """Solve a projected problem."""
+    xp = backend.xp
+    if not xp.all(xp.isfinite(projected)):
+        raise fault("a", "not finite")
+    values, vectors = backend.eigh(hermitian_part(xp, projected), vectors=True)
+    if not xp.all(xp.isfinite(values)):
+        raise LinAlgError("a did not converge. Try float64.", cause="no convergence")
+    return values, vectors
+
+
+def whitening(backend: Backend, gram: Array, lengths: Array, eps: float) -> tuple[Array, float]:
+    """Return T with Tᴴ gram T = I, less the directions that rounding has drowned.
+
+    Also return the least eigenvalue kept of the Gram matrix of columns divided by `lengths`:
+    eps over it is the orthogonality that T achieves (Stathopoulos and Wu 2002).
+    """
+    xp = backend.xp
+    inverse = 1 / nonzero(xp, lengths)
+    values, vectors = small_eigh(backend, gram * xp.multiply(*pairs(inverse)))
+    noise = 4 * eps * max(float(values[-1]), 100 * eps)
+    first = int(xp.count_nonzero(values <= noise))
+    if first == values.shape[0]:
+        return vectors[:, :0], 1.0
+    if float(values[0]) < -(eps**0.25):
+        raise fault("b", "not positive definite")
+    return inverse[:, None] * vectors[:, first:] / xp.sqrt(values[first:]), float(values[first])
+
+
+def orthonormalize(
+    backend: Backend,
+    x: Array,
+    eps: float,
+    against: Array | None = None,
+    b: Product | None = None,
+    b_against: Array | None = None,
+) -> Array:
+    """Return a B-orthonormal basis for what x adds to the span of `against`; it may be empty."""
+    xp = backend.xp
+    for _ in range(_MAX_PASSES):
+        removed = 0.0
+        if against is not None:
+            overlap = adjoint(xp, against if b_against is None else b_against) @ x
+            x, removed = x - against @ overlap, dots(xp, overlap, overlap)
+        gram = adjoint(xp, x) @ (x if b is None else b(x))
+        lengths = xp.sqrt(xp.abs(diagonal(xp, gram)) + removed)
+        transform, least = whitening(backend, gram, lengths, eps)
+        x = x @ transform
+        if is_accurate(least, eps):
+            break
+    return x
+
+
+# Two passes suffice unless the first met pure rounding noise.
+_MAX_PASSES = 4
+
+
+def is_accurate(least: float, eps: float) -> bool:
+    """Tell whether one `whitening` left columns orthonormal to 1e-13, or else to 8 eps."""
+    return eps / least <= max(1e-13, 8 * eps)
+
+
+def full_basis(pencil: Pencil, x: Array, m: int) -> Array:
+    """Orthonormalise x, and add random columns up to m."""
+    backend, b, eps = pencil.backend, pencil.b, pencil.eps
+    x = orthonormalize(backend, x, eps, b=b)
+    for _ in range(_MAX_PASSES):
+        if x.shape[1] >= m:
+            return x
+        more = orthonormalize(backend, pencil.draw(m - x.shape[1]), eps, x, b, pencil.times_b(x))
+        x = pencil.xp.concat([x, more], axis=1)
+    raise fault("b", "not positive definite")
+
+
+def rayleigh_ritz(pencil: Pencil, goal: Goal, x: Array) -> Ritz:
+    """Return the Ritz pairs of a standard problem in the span of any m columns."""
+    backend, xp, m = pencil.backend, pencil.xp, x.shape[1]
+    gram = adjoint(xp, x) @ x
+    transform, least = whitening(backend, gram, xp.sqrt(diagonal(xp, gram)), pencil.eps)
+    if transform.shape[1] < m or not is_accurate(least, pencil.eps):
+        x, transform = full_basis(pencil, x @ transform, m), None
+    basis = with_products(pencil, x)
+    projected = adjoint(xp, x) @ basis.ax
+    if transform is None:
+        values, rotation = small_eigh(backend, projected)
+    else:
+        # Well-conditioned columns are orthonormalised and rotated by one product.
+        values, rotation = small_eigh(backend, adjoint(xp, transform) @ projected @ transform)
+        rotation = transform @ rotation
+    return goal.assess(pencil, values, *basis.times(rotation))

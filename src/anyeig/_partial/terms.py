@@ -1,0 +1,105 @@
+"""A matrix as the sum of a dense part, a sparse part and any number of operators."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from array_api_compat import device
+
+from anyeig._backend import Array, Backend
+from anyeig._matrix import adjoint, diagonal, total
+from anyeig._partial.storage import Coordinates, Product
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """One matrix, or a stack if the dense part has batch axes. Parts have the dtype of `like`."""
+
+    backend: Backend
+    n: int
+    like: Array
+    dense: Array | None = None
+    sparse: Coordinates | None = None
+    operators: tuple[Product, ...] = ()
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return () if self.dense is None else tuple(self.dense.shape[:-2])
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.dense is None and not self.operators
+
+    @functools.cached_property
+    def product(self) -> Product:
+        """The function x → A x of a single matrix."""
+        from anyeig_backends import products
+
+        parts = list(self.operators)
+        if self.dense is not None:
+            parts.append(products.dense_product(self.backend, self.dense))
+        if self.sparse is not None:
+            parts.append(products.sparse_product(self.backend, self.sparse))
+        return parts[0] if len(parts) == 1 else lambda x: total(*(part(x) for part in parts))
+
+    def to_dense(self) -> Array:
+        from anyeig_backends import products
+
+        parts = [self.dense]
+        if self.sparse is not None:
+            parts.append(products.to_dense(self.backend, self.sparse))
+        if self.operators:
+            eye = self.backend.xp.eye(self.n, dtype=self.like.dtype, device=device(self.like))
+            parts += [operator(eye) for operator in self.operators]
+        return total(*parts)
+
+    def diagonal(self) -> Array | None:
+        """Return the diagonal as a real column, unless an operator hides it."""
+        if self.operators:
+            return None
+        xp = self.backend.xp
+        parts = [] if self.dense is None else [diagonal(xp, self.dense)[:, None]]
+        if self.sparse is not None:
+            on_diagonal = xp.astype(self.sparse.rows == self.sparse.columns, self.like.dtype)
+            only = self.sparse._replace(values=self.sparse.values * on_diagonal)
+            ones = xp.ones((self.n, 1), dtype=self.like.dtype, device=device(self.like))
+            parts.append(xp.real(replace(self, dense=None, sparse=only).product(ones)))
+        return total(*parts)
+
+    def at(self, index: tuple[int, ...]) -> "Terms":
+        """Return one matrix of a batch to which this stack broadcasts."""
+        return replace(self, dense=entry_at(self.dense, index)) if self.batch else self
+
+    def map(self, f: Callable[[Array], Array]) -> "Terms":
+        """Apply a linear elementwise function, such as a scaling or a cast, to the matrix."""
+        return Terms(
+            self.backend,
+            self.n,
+            f(self.like),
+            None if self.dense is None else f(self.dense),
+            None if self.sparse is None else self.sparse._replace(values=f(self.sparse.values)),
+            tuple(_composed(f, operator) for operator in self.operators),
+        )
+
+    def symmetrized(self, sign: int = 1) -> "Terms":
+        """Replace the stored parts by their Hermitian part, or with sign −1 their skew part."""
+        xp, half = self.backend.xp, replace(self, operators=()).map(lambda x: x / 2)
+        other = half.map(lambda x: sign * x)
+        dense = None if half.dense is None else half.dense + adjoint(xp, other.dense)
+        sparse = half.sparse and other.sparse and half.sparse.plus(xp, other.sparse.adjoint(xp))
+        return replace(self, dense=dense, sparse=sparse)
+
+
+def entry_at(x: Array, index: tuple[int, ...]) -> Array:
+    """Return the matrix of a stack that broadcasts to a batch index."""
+    return x[(*own_index(tuple(x.shape[:-2]), index), ...)]
+
+
+def own_index(batch: tuple[int, ...], index: tuple[int, ...]) -> tuple[int, ...]:
+    trailing = index[len(index) - len(batch) :]
+    return tuple(min(i, size - 1) for i, size in zip(trailing, batch, strict=True))
+
+
+def _composed(f: Callable[[Any], Any], operator: Product) -> Product:
+    return lambda x: f(operator(x))

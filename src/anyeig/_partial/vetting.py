@@ -1,0 +1,89 @@
+"""Check and scale a matrix from its product with random columns, without a pass of its own."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from anyeig import _errors as errors
+from anyeig._backend import Array
+from anyeig._checks import clean, rounding_noise
+from anyeig._errors import LinAlgError
+from anyeig._matrix import adjoint, epsilon, largest_entry
+from anyeig._partial.columns import norms, safe_norms
+from anyeig._partial.terms import Terms
+
+# Asymmetry, in units of eps, that the probe's own rounding explains: at most 20 was seen on
+# symmetric matrices. More only costs a closer look.
+_PROBE_NOISE = 32
+
+_FAULTS = {
+    "not finite": "is not finite: its products hold NaN or infinity.",
+    "not Hermitian": "is not symmetric (not Hermitian). Fill both triangles, or pass "
+    "symmetrize=True to solve the Hermitian part of a stored matrix.",
+    "not positive definite": "is not positive definite to working precision.",
+}
+
+
+def fault(name: str, cause: str) -> LinAlgError:
+    return LinAlgError(f"{name} {_FAULTS[cause]}", cause=cause)
+
+
+class Vetted(NamedTuple):
+    """A constant Hermitian matrix: the one given, times `factor`."""
+
+    terms: Terms
+    factor: float
+    image: Array  # its product with the probe
+
+
+def vet(name: str, terms: Terms, probe: Array, tolerance: float | None) -> Vetted:
+    """Raise unless a matrix is finite and Hermitian to within `tolerance`, and tame its scale."""
+    xp = terms.backend.xp
+    terms = terms.map(terms.backend.detach)
+    image = terms.product(probe)
+    size = float(largest_entry(xp, image))
+    if not math.isfinite(size):
+        raise fault(name, "not finite")
+    factor = _taming_factor(size, xp.finfo(probe.dtype).bits)
+    if factor != 1:
+        terms, image = terms.map(lambda x: factor * x), factor * image
+
+    if _asymmetry(xp, probe, image) > _PROBE_NOISE * epsilon(xp, probe):
+        if tolerance is not None and _is_plainly_asymmetric(terms, probe, image, tolerance):
+            raise fault(name, "not Hermitian")
+        if terms.dense is not None or terms.sparse is not None:
+            terms = terms.symmetrized()
+            image = terms.product(probe)
+        if terms.operators and _asymmetry(xp, probe, image) > (tolerance or 1e-3):
+            raise fault(name, "not Hermitian")
+    return Vetted(terms, factor, image)
+
+
+def _taming_factor(size: float, bits: int) -> float:
+    """Return a power of 4 that keeps squares in range, and entries within single precision."""
+    harmless, largest = (16, 126) if bits == 32 else (40, 1022)
+    exponent = 2 * (math.frexp(size)[1] // 2)
+    return 1.0 if abs(exponent) <= harmless else 2.0 ** -max(-largest, min(exponent, largest))
+
+
+def _asymmetry(xp: Any, probe: Array, image: Array) -> float:
+    """Estimate ‖A − Aᴴ‖/‖A‖ in the Frobenius norm."""
+    n, m = probe.shape
+    form = adjoint(xp, probe) @ image
+    skew, size = (
+        math.sqrt(float(xp.sum(xp.abs(x) ** 2))) for x in (form - adjoint(xp, form), image)
+    )
+    return skew / size * math.sqrt(n / m) if size else 0.0
+
+
+def _is_plainly_asymmetric(terms: Terms, probe: Array, image: Array, tolerance: float) -> bool:
+    """Judge the stored parts row by row, so that neither grading nor size hides an entry."""
+    backend, xp = terms.backend, terms.backend.xp
+    if terms.sparse is None:
+        if terms.dense is None:
+            return False
+        return int(clean(backend, terms.dense, None, tolerance)[1]) != errors.OK
+    skew = replace(terms, operators=()).symmetrized(-1).product(probe)
+    skew_rows, rows = norms(xp, skew.mT), safe_norms(xp, image.mT)
+    noise = rounding_noise(epsilon(xp, probe)) * xp.max(rows)
+    return bool(xp.any(skew_rows > tolerance * rows + noise))
