@@ -19,6 +19,7 @@ from anyeig._functions.matrix_function import (
 )
 from anyeig._metric import Metric, factorize
 from anyeig._padding import pack
+from anyeig._partial import Operator, PartialEighResult, partial_eigh
 from anyeig._tie_warning import TiedEigenvaluesWarning
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "EighResult",
     "LinAlgError",
     "Metric",
+    "Operator",
+    "PartialEighResult",
     "Route",
     "TiedEigenvaluesWarning",
     "density_matrix",
@@ -45,6 +48,7 @@ __all__ = [
     "matrix_function_vjp",
     "nearest_psd",
     "pack",
+    "partial_eigh",
     "powm",
     "projector",
     "sqrtm",

@@ -1,12 +1,12 @@
 """Sparse matrices of each library, and the products that `partial_eigh` is made of."""
 
 import importlib
-from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from anyeig._backend import Array, Backend
 from anyeig._partial.storage import Coordinates, Product
+from anyeig_backends.cpu.host import Host, has_numba
 
 # Importing numba takes about half a second, which smaller problems would never win back.
 _LEAST_SPARSE_ENTRIES = 30_000
@@ -47,13 +47,13 @@ def dense_product(backend: Backend, matrix: Array) -> Product:
     return matrix.__matmul__
 
 
-def _suits_kernel(backend: Backend, values: Array) -> bool:
+def _suits_kernel(backend: Backend, values: Array) -> TypeGuard[Host]:
     return (
         hasattr(backend, "to_numpy")
         and backend.is_on_host(values)
         and not backend.is_tracked(values)
         and backend.xp.isdtype(values.dtype, "real floating")
-        and find_spec("numba") is not None
+        and has_numba()
     )
 
 

@@ -13,68 +13,91 @@ from anyeig._matrix import indices, select
 from anyeig._partial.goal import Goal, Ritz
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.polynomial import Band, Filter, Polynomials
-from anyeig._partial.spectrum import Spectrum, survey
+from anyeig._partial.spectrum import STEPS, survey
 from anyeig._partial.subspace import rayleigh_ritz
 
 _SINGLE_EPS = 2.0**-23
-# The constants below minimise products plus Rayleigh-Ritz steps on grids, graphs and dense random
-# matrices of 2e3 to 1e5 rows. The optimum is flat in each.
+# The next six were chosen by counting products and rounds on grids, graphs and dense random
+# matrices of 2e3 to 1e5 rows.
 _FIRST_GAIN = 1e4  # of the lowest eigenvector, in the filter on random columns
 _FIRST_DEGREE = 64
-_DEGREE_GROWTH = 4  # early Ritz values misjudge the gap
+_FIRST_SHRINKAGE = 0.25
+_DEGREE_GROWTH = 4  # at most, from round to round: early Ritz values misjudge the gap
 _OVERSHOOT = 3.0  # one more round costs more than a longer filter
 _MAX_SWAMPING = 1e4  # of a column by lower eigenvectors, which Rayleigh-Ritz must undo
 # A filter's relative error is about eps over the relative gap. Below this, use double precision.
 _LEAST_SINGLE_GAP = 1e-5
+# Past the surveyed end of the spectrum, relative to the band. It costs 1.5% more products.
+_MARGIN = 0.03
+# A block that stalls inside a cluster doubles, up to this factor and this many entries (1 GB).
+_MAX_WIDENING, _MAX_ENTRIES = 8, 2**27
 
 
-def chebyshev_steps(pencil: Pencil, goal: Goal, start: Array, image: Array | None) -> Iterator[Ritz]:
-    """Yield ever better Ritz pairs. With `image` = A start, the start is taken to be random."""
-    xp, polynomials = pencil.xp, Polynomials(pencil)
-    steps = {} if pencil.matvecs_left > 100 else {"steps": 4}
-    spectrum = survey(pencil.backend, pencil.a, pencil.draw(1), **steps)
+def chebyshev_steps(pencil: Pencil, goal: Goal, x: Array, image: Array | None) -> Iterator[Ritz]:
+    """Yield ever better Ritz pairs. With `image` = A x, the start x is taken to be random."""
+    xp, polynomials, (n, m) = pencil.xp, Polynomials(pencil), x.shape
+    steps = STEPS if pencil.matvecs_left > STEPS + 4 * m else 4
+    spectrum = survey(pencil.backend, pencil.a, pencil.draw(1), steps)
     pencil.raise_norm(spectrum.norm)
-    margin = max(spectrum.margin(pencil.eps), 100 * pencil.eps * pencil.norm_a)
-    high, low, degree = spectrum.nodes[-1] + margin, None, _FIRST_DEGREE // _DEGREE_GROWTH
+    widest = min(n, _MAX_WIDENING * m, _MAX_ENTRIES // n)
+    ceiling, band, degree = spectrum.ceiling, None, _FIRST_DEGREE // _DEGREE_GROWTH
     if image is not None:
-        start, degree = _filter_random(polynomials, spectrum, high, start, image)
-    ritz, shrink = rayleigh_ritz(pencil, goal, start), 0.0
+        lowest = spectrum.nodes[0]
+        low = min(spectrum.quantile(2 * m / n), (lowest + ceiling) / 2)
+        band = _band(pencil, max(low, lowest + 1e-3 * (ceiling - lowest)), ceiling)
+        x, degree = _filter_random(polynomials, band, lowest, x, image, _FIRST_DEGREE)
+    ritz, shrinkage = rayleigh_ritz(pencil, goal, x), _FIRST_SHRINKAGE
 
     while True:
         yield ritz
-        last = float(ritz.values[min(goal.watched, start.shape[1]) - 1])
+        m = ritz.values.shape[0]
+        last = float(ritz.values[min(goal.watched, m) - 1])
         top, top_residual = float(ritz.values[-1]), float(ritz.residual_norms[-1])
-        # If the block ends inside a cluster, its top value is no place for the band to begin.
-        room = top_residual / 2 if low is None else shrink * (low - last)
-        low = max(top, last + max(room, pencil.eps * pencil.norm_a))
-        high = max(high, low + margin, top + top_residual)
-        band = Band(low, high)
+        is_stuck = band is not None and shrinkage < 0.1 and top_residual < (band.low - top) / 100
+        if band is not None and is_stuck and 2 * m <= widest and pencil.matvecs_left > 8 * m:
+            # The residuals show a cluster that is too tight to split, so take in all of it.
+            x = pencil.draw(m)
+            x, _ = _filter_random(polynomials, band, top, x, pencil.a(x), degree)
+            ritz = rayleigh_ritz(pencil, goal, xp.concat([ritz.vectors, x], axis=1))
+            shrinkage = 1.0
+            continue
 
+        # If the block ends among copies of one value, its top is no place for the band to begin.
+        room = top_residual / 2 if band is None else shrinkage * (band.low - last)
+        ceiling = max(ceiling, top + top_residual)
+        band = _band(pencil, max(top, last + room), ceiling)
         n_locked = int(xp.argmax(xp.astype(ritz.excess > 1, xp.int8)))
         chosen = _choose(pencil, goal, ritz, band, n_locked, _DEGREE_GROWTH * degree)
         degree = max(degree, chosen.degree)
-        locked, active = ritz.vectors[:, :n_locked], ritz.vectors[:, n_locked:]
-        shifts, residuals = ritz.values[n_locked:], ritz.residuals[:, n_locked:]
-        x = active + polynomials.change(chosen, shifts, residuals, locked if n_locked else None)
-        before = ritz
-        ritz = rayleigh_ritz(pencil, goal, xp.concat([locked, x], axis=1) if n_locked else x)
-        shrink = _shrinkage(xp, goal, chosen, before, ritz)
+        before, ritz = ritz, rayleigh_ritz(pencil, goal, _filtered(polynomials, chosen, ritz, n_locked))
+        shrinkage = _shrinkage(xp, goal, chosen, before, ritz)
+
+
+def _band(pencil: Pencil, low: float, ceiling: float) -> Band:
+    rounding = pencil.eps * pencil.norm_a
+    low, ceiling = low + 4 * rounding, max(low, ceiling)
+    return Band(low, ceiling + _MARGIN * (ceiling - low) + 128 * rounding)
 
 
 def _filter_random(
-    polynomials: Polynomials, spectrum: Spectrum, high: float, x: Array, ax: Array
+    polynomials: Polynomials, band: Band, lowest: float, x: Array, ax: Array, cap: int
 ) -> tuple[Array, int]:
-    """Filter random columns, whose Ritz values would say nothing, by the surveyed density."""
-    pencil, xp, (n, m) = polynomials.pencil, polynomials.pencil.xp, x.shape
-    lowest = spectrum.nodes[0]
-    low = min(spectrum.quantile(2 * m / n), (lowest + high) / 2)
-    band = Band(max(low, lowest + 1e-3 * (high - lowest)), high)
+    """Filter random columns, whose own Ritz values would say nothing. Also return the degree."""
+    pencil, xp = polynomials.pencil, polynomials.pencil.xp
     shifts = xp.full_like(xp.real(x[0, :]), lowest)
     degree = math.log(_FIRST_GAIN) / float(band.rates(xp, shifts)[0])
-    degree = _whole(min(degree, _FIRST_DEGREE, pencil.matvecs_left / m - 1))
-    is_wide = band.low - lowest > _LEAST_SINGLE_GAP * pencil.norm_a
-    chosen = Filter(band, degree, is_wide and not pencil.terms.operators, degree)
+    degree = _affordable(pencil, min(degree, cap), x.shape[1])
+    chosen = Filter(band, degree, _suits_single(pencil, band.low - lowest), degree)
     return x + polynomials.change(chosen, shifts, ax - lowest * x), degree
+
+
+def _filtered(polynomials: Polynomials, chosen: Filter, ritz: Ritz, n_locked: int) -> Array:
+    """Filter the Ritz vectors after the first few, which have converged."""
+    if n_locked == 0:
+        return ritz.vectors + polynomials.change(chosen, ritz.values, ritz.residuals)
+    locked, active = ritz.vectors[:, :n_locked], ritz.vectors[:, n_locked:]
+    change = polynomials.change(chosen, ritz.values[n_locked:], ritz.residuals[:, n_locked:], locked)
+    return polynomials.pencil.xp.concat([locked, active + change], axis=1)
 
 
 def _choose(pencil: Pencil, goal: Goal, ritz: Ritz, band: Band, n_locked: int, cap: int) -> Filter:
@@ -82,23 +105,29 @@ def _choose(pencil: Pencil, goal: Goal, ritz: Ritz, band: Band, n_locked: int, c
     xp, m = pencil.xp, ritz.values.shape[0]
     watched = slice(n_locked, min(goal.watched, m))
     depths = band.low - ritz.values
-    gap = float(xp.min(depths[watched])) / pencil.norm_a
-    in_single = gap > _LEAST_SINGLE_GAP and not pencil.terms.operators
+    gap = float(xp.min(depths[watched]))
+    in_single = _suits_single(pencil, gap)
     eps = _SINGLE_EPS if in_single else pencil.eps
-    rates = band.rates(xp, ritz.values) + 1e-12
+    rates = band.rates(xp, ritz.values) + pencil.eps
 
     needed = float(xp.max(xp.log(2 * _OVERSHOOT * ritz.excess[watched] + 1) / rates[watched]))
-    useful = math.log(max(gap / eps, 100)) / float(xp.min(rates[watched]))
-    # Column j holds a lower eigenvector i to about the error of Ritz vector i.
+    useful = math.log(max(gap / pencil.norm_a / eps, 100)) / float(xp.min(rates[watched]))
+    # Other columns hold an eigenvector to about the error of its Ritz vector.
     errors = xp.clip(ritz.residual_norms / (xp.abs(depths) + eps * pencil.norm_a), eps, 1.0)
-    true_rates = band.rates(xp, ritz.values - errors * ritz.residual_norms) + 1e-12
+    true_rates = band.rates(xp, ritz.values - errors * ritz.residual_norms) + pencil.eps
     safe = float(xp.min((xp.log(_MAX_SWAMPING / errors) / true_rates)[n_locked:]))
-    limit = min(useful, safe, cap)
-    # Equal rounds, so that none is left with a sliver.
-    degree = needed if needed <= limit else limit
-    degree = _whole(min(degree, pencil.matvecs_left / m - 1))
+    degree = _affordable(pencil, min(needed, useful, safe, cap), m)
     segment = float(xp.min((-xp.log(errors) / rates)[:n_locked])) if n_locked else degree
-    return Filter(band, degree, in_single, _whole(segment))
+    return Filter(band, degree, in_single, max(1, int(segment)))
+
+
+def _suits_single(pencil: Pencil, gap: float) -> bool:
+    return gap > _LEAST_SINGLE_GAP * pencil.norm_a and not pencil.terms.operators
+
+
+def _affordable(pencil: Pencil, degree: float, m: int) -> int:
+    """Round a degree up, but leave products for the Rayleigh-Ritz step."""
+    return max(1, int(min(math.ceil(degree), pencil.matvecs_left / m - 1)))
 
 
 def _shrinkage(xp: Any, goal: Goal, used: Filter, before: Ritz, after: Ritz) -> float:
@@ -112,7 +141,3 @@ def _shrinkage(xp: Any, goal: Goal, used: Filter, before: Ritz, after: Ritz) -> 
     gain = float(before.residual_norms[worst] / after.residual_norms[worst])
     delivered = math.log(2 * gain) / promised if gain > 1 and promised > 0 else 0.0
     return min(max(delivered**2, 0.02), 0.7)
-
-
-def _whole(degree: float) -> int:
-    return max(1, math.ceil(degree))

@@ -44,12 +44,19 @@ class Goal(NamedTuple):
         """Return a measure that is at most 1 once the goal is met."""
         return float(pencil.xp.max(ritz.excess[: min(self.watched, ritz.excess.shape[0])]))
 
-    def allowance(self, pencil: Pencil, values: Array) -> Array:
-        """Return the residual norm allowed to unit vectors with these values."""
+    def largest_open_residual(self, pencil: Pencil, ritz: Ritz) -> float:
+        is_open = (ritz.excess > 1) & (indices(pencil.xp, ritz.values) < self.watched)
+        return float(pencil.xp.max(select(pencil.xp, is_open, ritz.residual_norms)))
+
+    def allowance(self, pencil: Pencil, values: Array, found: Array | float = 0.0) -> Array:
+        """Return the residual norm allowed to unit vectors with these values.
+
+        Until the norm `found` meets `tol`, a small value may still be on its way to zero.
+        """
         xp, rounding = pencil.xp, pencil.eps * pencil.norm_a
-        size = xp.abs(values)
-        resolved = select(xp, size > _ZERO * rounding, _RESOLUTION * size, math.inf)
-        limit = self.tol * pencil.norm_a
+        size, limit = xp.abs(values), self.tol * pencil.norm_a
+        is_nonzero = (size > _ZERO * rounding) & ((size > found) | (found <= limit))
+        resolved = select(xp, is_nonzero, _RESOLUTION * size, math.inf)
         return xp.clip(resolved, min(ROUNDING_FLOOR * rounding, limit), limit)
 
     def assess(
@@ -60,11 +67,12 @@ class Goal(NamedTuple):
         residuals = ax - (x if bx is None else bx) * values
         found = norms(xp, residuals)
         if bx is None:
-            stretch, allowed = 1.0, self.allowance(pencil, values)
+            stretch, allowed = 1.0, self.allowance(pencil, values, found)
         else:
             length, stretch = norms(xp, x), norms(xp, bx)
             floor = ROUNDING_FLOOR * pencil.eps * pencil.norm_b * xp.abs(values)
-            allowed = length * xp.maximum(self.allowance(pencil, values * stretch / length), floor)
+            allowed = self.allowance(pencil, values * stretch / length, found / length)
+            allowed = length * xp.maximum(allowed, floor)
         if self.sentinels and values.shape[0] > self.k:
             rank = -xp.abs(values) if self.by_magnitude else values
             clear = _SENTINEL_FRACTION * (rank - rank[self.k - 1]) * stretch

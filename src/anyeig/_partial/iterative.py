@@ -89,9 +89,11 @@ def solve_iteratively(
     order = xp.argsort(w, stable=True)
     w, residual_norms = xp.take(w, order), xp.take(ritz.residual_norms, order)
     v = fix_phase(xp, xp.take(ritz.vectors, order, axis=1))
-    av, bv = _tracked_product(operands.a, a, v), _tracked_product(operands.b, b, v)
-    if av is not None or bv is not None:
-        w, v = backend.apply(ImplicitRule(pencil, request.tol), av, bv, w, v)
+    if converged:
+        av, bv = _tracked_product(operands.a, a, v), _tracked_product(operands.b, b, v)
+        pencil.n_matvecs += k * bool(operands.a.operators)
+        if av is not None or bv is not None:
+            w, v = backend.apply(ImplicitRule(pencil, request.tol), av, bv, w, v)
     root_b = 1.0 if b is None else math.sqrt(b.factor)
     w, residual_norms = (x * root_b / a.factor for x in (w, residual_norms))
     return PartialEighResult(w * root_b, v * root_b, residual_norms, converged, pencil.n_matvecs)

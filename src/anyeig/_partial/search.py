@@ -98,11 +98,12 @@ def _run(
     pencil: Pencil, goal: Goal, steps: Iterator[Ritz], report: Callable[[float], None]
 ) -> Ritz:
     ritz = next(steps)
-    m, first_error = ritz.values.shape[0], goal.error(pencil, ritz)
-    patience = Patience(_GRACE_STEPS * m)
+    first_error = goal.error(pencil, ritz)
+    patience = Patience(_GRACE_STEPS * ritz.values.shape[0])
     while (error := goal.error(pencil, ritz)) > 1:
         report(1 - math.log(error) / math.log(first_error))
-        if pencil.matvecs_left < 2 * m or patience.is_spent(error, pencil.n_matvecs):
+        has_stalled = patience.is_spent(goal.largest_open_residual(pencil, ritz), pencil.n_matvecs)
+        if has_stalled or pencil.matvecs_left < 2 * ritz.values.shape[0]:
             break
         if (following := next(steps, None)) is None:
             break

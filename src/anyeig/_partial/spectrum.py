@@ -11,10 +11,8 @@ from anyeig._partial.columns import dots, norms
 from anyeig._partial.storage import Product
 from anyeig._partial.subspace import small_eigh
 
-# After 24 steps the last Ritz value of 200 Laplacians, graphs and random matrices was never more
-# than 1.6% of the width short of the end. A filter that meets more moves its bound.
+# Enough to bring the last node within about 1% of the end of a spectrum without gaps.
 STEPS = 24
-_MARGIN = 0.04
 
 
 class Spectrum(NamedTuple):
@@ -22,14 +20,11 @@ class Spectrum(NamedTuple):
 
     nodes: list[float]
     weights: list[float]
+    ceiling: float  # the last node plus its residual norm
 
     @property
     def norm(self) -> float:
         return max(-self.nodes[0], self.nodes[-1])
-
-    def margin(self, eps: float) -> float:
-        """Return how far the spectrum may reach past the nodes."""
-        return max(_MARGIN * (self.nodes[-1] - self.nodes[0]), 100 * eps * self.norm)
 
     def quantile(self, fraction: float) -> float:
         """Return a value with at least about this fraction of the eigenvalues below it."""
@@ -59,4 +54,6 @@ def survey(backend: Backend, product: Product, start: Array, steps: int = STEPS)
     rows = [[alphas[i] if i == j else (abs(i - j) == 1) * betas[max(i, j)] for j in order] for i in order]
     tridiagonal = xp.asarray(rows, dtype=real(xp, x).dtype, device=device(x))
     nodes, vectors = small_eigh(backend, tridiagonal)
-    return Spectrum([float(nodes[i]) for i in order], [float(vectors[0, i]) ** 2 for i in order])
+    weights = [float(vectors[0, i]) ** 2 for i in order]
+    ceiling = float(nodes[-1]) + beta * abs(float(vectors[-1, -1]))
+    return Spectrum([float(nodes[i]) for i in order], weights, ceiling)

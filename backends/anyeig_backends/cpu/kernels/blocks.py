@@ -1,0 +1,92 @@
+"""Products of a real matrix with a block of columns, a cache line of the block at a time.
+
+A panel is as many columns of a block as fill one line, stored by themselves. Each kernel does
+rows `start` to `stop`, and no result depends on how the rows are shared out.
+"""
+
+from typing import Any
+
+from numba import uintp
+
+from anyeig_backends.cpu.host import NDArray
+from anyeig_backends.cpu.kernels.cache_line import LINE_BYTES, load, multiply_add, store, zeros
+from anyeig_backends.cpu.kernels.compiler import kernel, step
+
+Csr = tuple[NDArray, NDArray, NDArray]
+
+# Columns summed at a time. Short sums round less, and a strip of 8 rows stays in the first cache.
+_DENSE_CHUNK = 256
+
+
+@step
+def _add_row_product(csr: Csr, row: int, x: NDArray, column: int, total: Any) -> Any:
+    starts, columns, values = csr
+    for entry in range(starts[row], starts[row + 1]):
+        total = multiply_add(values[entry], load(x, columns[entry], column), total)
+    return total
+
+
+@kernel
+def sparse_multiply(csr: Csr, x: NDArray, out: NDArray, start: int, stop: int) -> None:
+    """Set out = A x, for a block at least one line wide."""
+    width, m = LINE_BYTES // x.itemsize, x.shape[1]
+    for row in range(start, stop):
+        for column in range(0, m, width):
+            column = min(column, m - width)  # the last line may overlap the one before
+            store(out, row, column, _add_row_product(csr, row, x, column, zeros(x)))
+
+
+@kernel
+def sparse_recur(
+    csr: Csr,
+    z: NDArray,
+    previous: NDArray,
+    source: NDArray,
+    centre: float,
+    gains: NDArray,
+    dampings: NDArray,
+    start: int,
+    stop: int,
+) -> None:
+    """Run a `Recurrence` on panels, each step over the iterate before last.
+
+    More than one step needs all the rows. `dampings` are negated.
+    """
+    for index in range(gains.shape[0]):
+        gain, damping = load(gains, index, 0), load(dampings, index, 0)
+        for row in range(start, stop):
+            total = multiply_add(-centre, load(z, row, 0), load(source, row, 0))
+            total = _add_row_product(csr, row, z, 0, total)
+            damped = multiply_add(damping, load(previous, row, 0), zeros(z))
+            store(previous, row, 0, multiply_add(gain, total, damped))
+        z, previous = previous, z
+
+
+@step
+def _accumulate(out: NDArray, row: int, line: Any) -> None:
+    store(out, row, 0, multiply_add(1.0, line, load(out, row, 0)))
+
+
+@kernel
+def dense_multiply(a: NDArray, x: NDArray, out: NDArray, start: int, stop: int) -> None:
+    """Add A x to stacks of panels, eight rows at once; `out` has rows to spare after the last.
+
+    BLAS copies A into its own layout first, which for a narrow block takes most of its time.
+    """
+    n, last = a.shape[1], a.shape[0] - 1
+    for i in range(start, stop, 8):
+        a0, a1, a2, a3 = a[i], a[min(i + 1, last)], a[min(i + 2, last)], a[min(i + 3, last)]
+        a4, a5 = a[min(i + 4, last)], a[min(i + 5, last)]
+        a6, a7 = a[min(i + 6, last)], a[min(i + 7, last)]
+        for first in range(0, n, _DENSE_CHUNK):
+            for panel in range(x.shape[0]):
+                s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(x)
+                columns = x[panel]
+                for j in range(uintp(first), uintp(min(first + _DENSE_CHUNK, n))):
+                    line = load(columns, j, 0)
+                    s0, s1 = multiply_add(a0[j], line, s0), multiply_add(a1[j], line, s1)
+                    s2, s3 = multiply_add(a2[j], line, s2), multiply_add(a3[j], line, s3)
+                    s4, s5 = multiply_add(a4[j], line, s4), multiply_add(a5[j], line, s5)
+                    s6, s7 = multiply_add(a6[j], line, s6), multiply_add(a7[j], line, s7)
+                for offset, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
+                    _accumulate(out[panel], i + offset, total)

@@ -1,0 +1,76 @@
+"""A vector type for block products: the 64 bytes of a row of a block that share a cache line."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+LINE_BYTES = 64
+
+
+class CacheLine(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        scalar = ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType()
+        self.vector = ir.VectorType(scalar, 8 * LINE_BYTES // dtype.bitwidth)
+        super().__init__(f"CacheLine({dtype})")
+
+
+@register_model(CacheLine)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, line: CacheLine) -> None:
+        super().__init__(manager, line, line.vector)
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    array, (_, row_type, column_type, *_) = signature.args[0], signature.args
+    row = context.cast(builder, args[1], row_type, types.intp)
+    column = context.cast(builder, args[2], column_type, types.intp)
+    view = context.make_array(array)(context, builder, args[0])
+    pointer = cgutils.get_item_pointer(context, builder, array, view, [row, column])
+    return builder.bitcast(pointer, CacheLine(array.dtype).vector.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """Read a line of a C-contiguous matrix, from [row, column] on."""
+
+    def emit(*site: Any) -> Any:
+        return site[1].load(_address(*site), align=1)
+
+    return CacheLine(array.dtype)(array, row, column), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, row: Any, column: Any, line: Any) -> Any:
+    """Undo `load`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[3], _address(context, builder, signature, args), align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, row, column, line), emit
+
+
+@intrinsic
+def zeros(_: Any, like: Any) -> Any:
+    """Return a line of zeros with the dtype of an array."""
+    line = CacheLine(like.dtype)
+    return line(like), lambda *_: ir.Constant(line.vector, None)
+
+
+@intrinsic
+def multiply_add(_: Any, factor: Any, line: Any, addend: Any) -> Any:
+    """Return factor·line + addend, where the factor is a number or a line."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x, y, z = args
+        if not isinstance(factor, CacheLine):
+            number, first = context.cast(builder, x, factor, line.dtype), ir.IntType(32)(0)
+            x = builder.insert_element(ir.Constant(line.vector, ir.Undefined), number, first)
+            x = builder.shuffle_vector(x, x, ir.VectorType(first.type, line.vector.count)(None))
+        return builder.fadd(builder.fmul(x, y, flags=("contract",)), z, flags=("contract",))
+
+    return line(factor, line, addend), emit
