@@ -1,0 +1,109 @@
+"""The weighted mean and scatter of a set of rows, and how two such sets combine."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from anyeig._backend import Array
+from anyeig._matrix import adjoint, conj
+from anyeig.online._sketch import ROUTINE, THOROUGH, Effort, compress, sketch_size
+from anyeig.online._space import Space
+
+# The whole n × n scatter is kept where it is no burden: up to this order (2 MB), or this many
+# times the rows of a sketch. It is exact, and in profiles near these limits twice as fast.
+MAX_EXACT_ORDER = 512
+MAX_EXACT_RATIO = 16
+# A sketch that holds less of the weight than this is a poor start for the next one.
+MIN_OLD_SHARE = 0.4
+
+
+class Moments(NamedTuple):
+    """With X the centred rows, each times the root of its weight, the scatter is XᴴX."""
+
+    weight: float
+    squared_weight: float  # for Bessel's correction
+    trace: float  # of the scatter, with nothing truncated
+    mean: Array
+    spread: Array  # the scatter itself if square, or else a sketch of X
+
+    @property
+    def is_exact(self) -> bool:
+        return self.spread.shape[0] == self.spread.shape[1]
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        return self.weight - self.squared_weight / self.weight
+
+
+def no_rows(space: Space, n: int, k: int) -> Moments:
+    size = sketch_size(k)
+    height = n if n <= max(MAX_EXACT_ORDER, MAX_EXACT_RATIO * size) else size
+    return Moments(0.0, 0.0, 0.0, space.zeros(n), space.zeros(height, n))
+
+
+def add_rows(space: Space, old: Moments, rows: Array, k: int, half_life: float | None) -> Moments:
+    """Return the moments after more rows, the last of which has weight 1."""
+    count = rows.shape[0]
+    weights = np.ones(count)
+    if half_life is not None:
+        old = _fade(old, 0.5 ** (count / half_life))
+        weights = 0.5 ** (np.arange(count - 1, -1, -1) / half_life)
+    weight = old.weight + float(weights.sum())
+    mean = space.from_host(weights / weights.sum()) @ rows
+    shift, old_share = mean - old.mean, old.weight / weight
+    # About this point, the scatter of the rows includes the term for the shift between the means.
+    centred = rows - (mean - math.sqrt(old_share) * shift)
+    if half_life is not None:
+        centred = centred * space.from_host(np.sqrt(weights))[:, None]
+    return Moments(
+        weight,
+        old.squared_weight + float(weights @ weights),
+        old.trace + space.squared_norm(centred),
+        mean - old_share * shift,
+        _spread_with(space, old, centred, k, ROUTINE if old_share > MIN_OLD_SHARE else THOROUGH),
+    )
+
+
+def combine(space: Space, a: Moments, b: Moments, k: int) -> Moments:
+    """Return the moments of the union of two sets of rows (Chan, Golub and LeVeque)."""
+    weight, shift = a.weight + b.weight, b.mean - a.mean
+    between = math.sqrt(a.weight * b.weight / weight) * shift[None, :]
+    if a.is_exact and b.is_exact:
+        spread = _spread_with(space, a, between, k, THOROUGH) + b.spread
+    else:
+        spread = _spread_with(space, a, space.xp.concat([b.spread, between]), k, THOROUGH)
+    return Moments(
+        weight,
+        a.squared_weight + b.squared_weight,
+        a.trace + b.trace + space.squared_norm(between),
+        a.mean + b.weight / weight * shift,
+        spread,
+    )
+
+
+def principal_axes(space: Space, moments: Moments, k: int) -> tuple[Array, Array]:
+    """Return the k largest eigenvalues of the scatter, and the principal axes in columns."""
+    xp = space.xp
+    if moments.is_exact:
+        values, vectors = space.eigh(moments.spread)
+        return xp.maximum(values[:k], xp.zeros_like(values[:k])), conj(xp, vectors[:, :k])
+    columns = xp.matrix_transpose(moments.spread[:k, :])
+    vectors, lengths, _ = xp.linalg.svd(columns, full_matrices=False)
+    return lengths**2, vectors
+
+
+def _spread_with(space: Space, old: Moments, centred: Array, k: int, effort: Effort) -> Array:
+    if old.is_exact:
+        return old.spread + adjoint(space.xp, centred) @ centred
+    return compress(space, old.spread, centred, k, effort)
+
+
+def _fade(old: Moments, factor: float) -> Moments:
+    return Moments(
+        old.weight * factor,
+        old.squared_weight * factor**2,
+        old.trace * factor,
+        old.mean,
+        old.spread * (factor if old.is_exact else math.sqrt(factor)),
+    )

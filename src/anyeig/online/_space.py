@@ -1,0 +1,94 @@
+"""Where the arrays of a learner live: their library, device and two precisions."""
+
+import math
+from typing import Any
+
+import numpy as np
+from array_api_compat import device
+
+from anyeig._backend import Array, backend_of
+from anyeig._errors import LinAlgError
+from anyeig._inputs import as_operands, to_array
+from anyeig._matrix import is_complex, real
+
+
+class Space:
+    """Results have the dtype of `like`; sums use the widest precision of its device.
+
+    In single precision a sum stops growing after 2²⁴ terms, and a Gram matrix loses every
+    direction whose spread is below a thousandth of the largest.
+    """
+
+    def __init__(self, like: Any) -> None:
+        self.backend, (like,), _ = as_operands(like=like)
+        self.xp = xp = self.backend.xp
+        self.device = device(like)
+        self.like = xp.zeros(0, dtype=like.dtype, device=self.device)
+        self.is_complex = is_complex(xp, like)
+        kind = "complex floating" if self.is_complex else "real floating"
+        offered = xp.__array_namespace_info__().dtypes(device=self.device, kind=kind)
+        self.dtype = max(offered.values(), key=lambda dtype: xp.finfo(dtype).bits)
+        self.limits = xp.finfo(self.dtype)
+
+    def accept(self, name: str, x: Any) -> Array:
+        """Return dense input in the working precision. It may share memory with `x`."""
+        if backend_of(x) is not None:
+            x = to_array(self.backend, name, x, self.like)
+        if backend_of(x) is None or x.dtype != self.like.dtype:
+            x = as_operands(**{name: x, "like": self.zeros(0)}).arrays[0]
+        self.check_field(name, is_complex(self.xp, x))
+        return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
+
+    def check_field(self, name: str, is_complex: bool) -> None:
+        if is_complex and not self.is_complex:
+            raise TypeError(
+                f"{name} is complex, but this learner is real. Make its `like`, or the first "
+                "batch of a StreamingPCA, complex."
+            )
+
+    def export(self, x: Array) -> Array:
+        """Return a copy in the precision of results, real if `x` is."""
+        like = self.like if is_complex(self.xp, x) else real(self.xp, self.like)
+        return self.xp.astype(x, like.dtype, copy=True)
+
+    def zeros(self, *shape: int) -> Array:
+        return self.xp.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def from_host(self, x: np.ndarray) -> Array:
+        return self.xp.asarray(x, dtype=self.dtype, device=self.device)
+
+    def normal(self, rng: np.random.Generator, *shape: int) -> Array:
+        """Draw standard normal entries, which are the same on every backend."""
+        if not self.is_complex:
+            return self.from_host(rng.standard_normal(shape))
+        x, y = rng.standard_normal((2, *shape))
+        return self.from_host((x + 1j * y) / math.sqrt(2))
+
+    def squared_norm(self, x: Array) -> float:
+        flat = self.xp.reshape(x, (-1,))
+        return float(real(self.xp, (self.xp.conj(flat) if self.is_complex else flat) @ flat))
+
+    def norm(self, x: Array) -> float:
+        return math.sqrt(self.squared_norm(x))
+
+    def orthonormalize(self, columns: Array) -> Array:
+        return columns / self.norm(columns) if columns.shape[1] == 1 else self.xp.linalg.qr(columns)[0]
+
+    def checked_squared_norm(self, name: str, x: Array) -> float:
+        """Return the squared norm of input; the same pass finds NaN, infinity and overflow."""
+        size = self.squared_norm(x)
+        if size < float(self.limits.max) * float(self.limits.eps):  # room for 1/eps such terms
+            return size
+        if self.xp.all(self.xp.isfinite(x)):
+            message = f"{name} is too large: its squares overflow. Scale the stream down."
+            raise LinAlgError(message, cause="overflow")
+        message = f"{name} is not finite. Remove its NaN and infinite entries."
+        raise LinAlgError(message, cause="not finite")
+
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        """Solve one matrix that is Hermitian by construction; the values descend."""
+        values, vectors = self.backend.eigh(a, vectors=True)
+        if math.isnan(float(values[0])):
+            message = "the dense solver did not converge. Rescale the stream."
+            raise LinAlgError(message, cause="no convergence")
+        return self.xp.flip(values, axis=0), self.xp.flip(vectors, axis=1)
