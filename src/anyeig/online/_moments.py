@@ -10,10 +10,9 @@ from anyeig._matrix import adjoint, conj
 from anyeig.online._sketch import ROUTINE, THOROUGH, Effort, compress, sketch_size
 from anyeig.online._space import Space
 
-# The whole n × n scatter is kept where it is no burden: up to this order (2 MB), or this many
-# times the rows of a sketch. It is exact, and in profiles near these limits twice as fast.
-MAX_EXACT_ORDER = 512
-MAX_EXACT_RATIO = 16
+# The whole n × n scatter is kept if n is at most the first of a pair and at most the second times
+# the rows of a sketch. Within these limits it is exact, small, and in one-thread profiles faster.
+EXACT_LIMITS = ((512, math.inf), (1024, 24), (math.inf, 10))
 # A sketch that holds less of the weight than this is a poor start for the next one.
 MIN_OLD_SHARE = 0.4
 
@@ -38,8 +37,8 @@ class Moments(NamedTuple):
 
 def no_rows(space: Space, n: int, k: int) -> Moments:
     size = sketch_size(k)
-    height = n if n <= max(MAX_EXACT_ORDER, MAX_EXACT_RATIO * size) else size
-    return Moments(0.0, 0.0, 0.0, space.zeros(n), space.zeros(height, n))
+    is_exact = any(n <= min(order, ratio * size) for order, ratio in EXACT_LIMITS)
+    return Moments(0.0, 0.0, 0.0, space.zeros(n), space.zeros(n if is_exact else size, n))
 
 
 def add_rows(space: Space, old: Moments, rows: Array, k: int, half_life: float | None) -> Moments:

@@ -9,7 +9,8 @@ from anyeig._matrix import adjoint
 from anyeig.online._krylov import KrylovSpace
 from anyeig.online._space import Space
 
-# A sketch has this many rows beyond the k components, or k/3 if that is more.
+# A sketch has this many rows beyond the k components, or k/4 if that is more. On flat and on
+# power-law spectra, these lost less variance than a per-batch SVD of rank k at every size tried.
 MIN_SPARE_ROWS = 12
 # A block of new rows is this many sketches high: the least at which three Krylov steps fit in it.
 BLOCK_RATIO = 4
@@ -18,8 +19,6 @@ NARROW_BLOCK_ROWS = 192
 NARROW_BLOCK_ENTRIES = 2**17
 # A Krylov basis that fills more of the space than this takes as long as a dense solve.
 MAX_FILL = 0.65
-# Up to this ratio of order to block width, a Gram matrix takes fewer flops than 16 block products.
-MAX_GRAM_RATIO = 64
 
 
 class Effort(NamedTuple):
@@ -29,12 +28,14 @@ class Effort(NamedTuple):
     tolerance: float  # for the variance that a component may miss, relative to the weakest row's
 
 
+# While the sketch holds most of the weight, the spare rows gain more than a short search misses.
 ROUTINE = Effort((3, 5, 8, 12, 18), 3e-2)
+# Otherwise the rival is one exact SVD, which this matched to 1e-9 of the variance of white noise.
 THOROUGH = Effort((6, 9, 13, 20, 30), 1e-5)
 
 
 def sketch_size(k: int) -> int:
-    return k + max(MIN_SPARE_ROWS, k // 3)
+    return k + max(MIN_SPARE_ROWS, k // 4)
 
 
 def block_size(n: int, k: int) -> int:
@@ -71,7 +72,8 @@ def _leading_pairs(
     """Return as many leading eigenpairs of factor·factorᴴ as `start` has columns; values > 0."""
     xp, (order, size) = space.xp, start.shape
     transposed = adjoint(xp, factor)
-    gram = factor @ transposed if order <= MAX_GRAM_RATIO * size else None
+    # Forming the Gram matrix takes as many flops as order/(4·size) products through the factor.
+    gram = factor @ transposed if order <= 4 * size * effort.depths[1] else None
 
     def multiply(block: Array) -> Array:
         return factor @ (transposed @ block) if gram is None else gram @ block
