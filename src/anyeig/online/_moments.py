@@ -12,9 +12,11 @@ from anyeig.online._space import Space
 
 # The whole n × n scatter is kept if n is at most the first of a pair and at most the second times
 # the rows of a sketch. Within these limits it is exact, small, and in one-thread profiles faster.
+# Pickles depend on them: `combine` needs both sides in the same form.
 EXACT_LIMITS = ((512, math.inf), (1024, 24), (math.inf, 10))
-# A sketch that holds less of the weight than this is a poor start for the next one.
-MIN_OLD_SHARE = 0.4
+# A sketch with less of the weight is a poor start for the next: at a half, on a drifting stream, a
+# routine search lost more variance than one SVD a batch.
+MIN_OLD_SHARE = 0.55
 
 
 class Moments(NamedTuple):
@@ -55,12 +57,13 @@ def add_rows(space: Space, old: Moments, rows: Array, k: int, half_life: float |
     centred = rows - (mean - math.sqrt(old_share) * shift)
     if half_life is not None:
         centred = centred * space.from_host(np.sqrt(weights))[:, None]
+    effort = ROUTINE if old_share > MIN_OLD_SHARE else THOROUGH
     return Moments(
         weight,
         old.squared_weight + float(weights @ weights),
         old.trace + space.squared_norm(centred),
         mean - old_share * shift,
-        _spread_with(space, old, centred, k, ROUTINE if old_share > MIN_OLD_SHARE else THOROUGH),
+        _spread_with(space, old, centred, k, effort),
     )
 
 
@@ -68,7 +71,7 @@ def combine(space: Space, a: Moments, b: Moments, k: int) -> Moments:
     """Return the moments of the union of two sets of rows (Chan, Golub and LeVeque)."""
     weight, shift = a.weight + b.weight, b.mean - a.mean
     between = math.sqrt(a.weight * b.weight / weight) * shift[None, :]
-    if a.is_exact and b.is_exact:
+    if a.is_exact:
         spread = _spread_with(space, a, between, k, THOROUGH) + b.spread
     else:
         spread = _spread_with(space, a, space.xp.concat([b.spread, between]), k, THOROUGH)

@@ -58,6 +58,8 @@ class StreamingPCA:
     def __init__(self, n_components: int, *, half_life: float | None = None) -> None:
         self._k = as_integer("n_components", n_components, 1)
         self._half_life = None if half_life is None else as_positive("half_life", half_life)
+        if self._half_life is not None and self._half_life < 1:
+            raise ValueError(f"half_life is a number of rows, at least 1; got {half_life!r}")
         self._seen = 0
         self._started: tuple[Space, Moments] | None = None
         self._waiting: list[Array] = []

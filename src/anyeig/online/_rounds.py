@@ -31,7 +31,8 @@ def as_term(space: Space, a: Array, n: int, scale: float) -> RunningSum:
 def _sparse_term(space: Space, a: Array, scale: float) -> Array:
     xp = space.xp
     a, entries = sparse.with_entries(a)
-    size = space.checked_squared_norm("a_t", space.backend.detach(space.accept("a_t", entries)) / scale)
+    scaled = space.backend.detach(space.accept("a_t", entries)) / scale
+    size = space.checked_squared_norm("a_t", scaled)
     a = sparse.astype(space.backend.detach(a), space.dtype) * (1 / scale)
     skew = a.T.conj() - a
     # Each row is judged by its own size, so that grading hides nothing.

@@ -36,15 +36,12 @@ class Space:
             x = to_array(self.backend, name, x, self.like)
         if backend_of(x) is None or x.dtype != self.like.dtype:
             x = as_operands(**{name: x, "like": self.zeros(0)}).arrays[0]
-        self.check_field(name, is_complex(self.xp, x))
-        return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
-
-    def check_field(self, name: str, is_complex: bool) -> None:
-        if is_complex and not self.is_complex:
+        if is_complex(self.xp, x) and not self.is_complex:
             raise TypeError(
                 f"{name} is complex, but this learner is real. Make its `like`, or the first "
                 "batch of a StreamingPCA, complex."
             )
+        return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
 
     def export(self, x: Array) -> Array:
         """Return a copy in the precision of results, real if `x` is."""
@@ -72,7 +69,9 @@ class Space:
         return math.sqrt(self.squared_norm(x))
 
     def orthonormalize(self, columns: Array) -> Array:
-        return columns / self.norm(columns) if columns.shape[1] == 1 else self.xp.linalg.qr(columns)[0]
+        return (
+            columns / self.norm(columns) if columns.shape[1] == 1 else self.xp.linalg.qr(columns)[0]
+        )
 
     def checked_squared_norm(self, name: str, x: Array) -> float:
         """Return the squared norm of input; the same pass finds NaN, infinity and overflow."""

@@ -23,5 +23,4 @@ def with_entries(a: Any) -> tuple[Any, Array]:
 
 
 def astype(a: Any, dtype: Any) -> Any:
-    """Return a copy of `a`."""
-    return a.astype(dtype) if hasattr(a, "tocsr") else a.to(dtype, copy=True)
+    return a.astype(dtype) if hasattr(a, "tocsr") else a.to(dtype)
