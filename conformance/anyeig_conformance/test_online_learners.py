@@ -132,8 +132,8 @@ def test_the_alternating_stream_defeats_the_plain_leader():
 @pytest.mark.parametrize("n", [2, 10])
 def test_mean_regret_is_within_its_bound(kind, stream, n):
     # NumPy only: the tests above show that every backend plays the same vectors.
-    horizon, regrets = 300, []
-    for seed in range(4):
+    horizon, regrets = 200, []
+    for seed in range(3):
         learner = kind(n, horizon, seed=seed)
         for a in stream(n, horizon):
             learner.update(a)

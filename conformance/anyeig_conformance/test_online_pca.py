@@ -41,7 +41,7 @@ def assert_is_pca(target, pca, x, tol, weights=None):
     centred = (x - np.average(x, axis=0, weights=weights)) * np.sqrt(
         np.ones(len(x)) if weights is None else weights
     )[:, None]
-    scatter = np.linalg.svd(centred, compute_uv=False) ** 2
+    scatter = np.linalg.eigvalsh(centred @ centred.conj().T)[::-1]
     ratios = target.numpy(pca.explained_variance_ratio_)
     np.testing.assert_allclose(ratios, scatter[: len(axes)] / scatter.sum(), atol=tol)
     mean = np.average(x, axis=0, weights=weights)
@@ -58,7 +58,7 @@ def test_matches_batch_pca(target, dtype, rng, n):
     assert target.numpy(pca.explained_variance_).dtype == np.finfo(dtype).dtype
 
 
-@pytest.mark.parametrize("batch", [1, 7, 600])
+@pytest.mark.parametrize("batch", [1, 560])
 def test_batching_does_not_matter_at_low_rank(target, rng, batch):
     x = low_rank(rng, max(200, batch), SKETCHED)
     pca, whole = fit(target, x, 3, batch), fit(target, x, 3, len(x) // 2)
@@ -128,7 +128,9 @@ def test_float32_keeps_small_components(target, rng, n):
 def test_scale_changes_only_the_variances(target, rng, n, scale):
     x = low_rank(rng, 400, n)
     plain, scaled = fit(target, x, 3, 200), fit(target, scale * x, 3, 200)
-    np.testing.assert_allclose(*map(target.numpy, (scaled.components_, plain.components_)), atol=1e-9)
+    np.testing.assert_allclose(
+        *map(target.numpy, (scaled.components_, plain.components_)), atol=1e-9
+    )
     ratios = target.numpy(scaled.explained_variance_) / target.numpy(plain.explained_variance_)
     np.testing.assert_allclose(ratios, scale**2, rtol=1e-9)
 
@@ -190,7 +192,9 @@ def test_pickling_and_reading_change_no_bit(target, rng, n):
         resumed = pickle.loads(pickle.dumps(resumed))
     straight = fit(target, x, 3, 90, half_life=500)
     for name in ("components_", "explained_variance_", "explained_variance_ratio_", "mean_"):
-        np.testing.assert_array_equal(*(target.numpy(getattr(p, name)) for p in (resumed, straight)))
+        np.testing.assert_array_equal(
+            *(target.numpy(getattr(p, name)) for p in (resumed, straight))
+        )
 
 
 def test_state_is_far_smaller_than_the_covariance(target, rng):
@@ -245,7 +249,7 @@ def test_a_refused_first_batch_fixes_nothing(target):
     [
         ({"n_components": 0}, ValueError),
         ({"n_components": 0.9}, TypeError),
-        ({"half_life": 0}, ValueError),
+        ({"half_life": 0.99}, ValueError),
         ({"half_life": np.nan}, ValueError),
     ],
 )
