@@ -1,5 +1,6 @@
 """Symmetric and Hermitian eigensolvers for any array library."""
 
+from anyeig import online
 from anyeig._backend import Backend
 from anyeig._dense import EighResult, Route, eigh, eigvalsh, explain
 from anyeig._eighb import eighb
@@ -47,6 +48,7 @@ __all__ = [
     "matrix_function_jvp",
     "matrix_function_vjp",
     "nearest_psd",
+    "online",
     "pack",
     "partial_eigh",
     "powm",
