@@ -206,14 +206,13 @@ def test_small_jobs_do_not_import_numba():
     code = (
         "import sys, anyeig, scipy.sparse as sp;"
         "anyeig.partial_eigh(sp.diags([float(i) for i in range(2000)]), 3);"
-        "assert not {'numba', 'tqdm'} & set(sys.modules)"
+        "assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("method", ["auto", "dense", "fpl"])
 def test_progress_bar(capsys, method):
-    pytest.importorskip("tqdm")
     a = sparse.diags(0.9 ** np.arange(300))
     partial_eigh(a, 2, method=method)
     assert not capsys.readouterr().err

@@ -99,7 +99,9 @@ class TestFaults:
     def test_every_copy_is_found(self, target, rng, method):
         a = with_spectrum(rng, [*np.ones(8), *np.linspace(0, 0.9, 192)])
         solve_and_check(target, a, 8, method=method)
-        solve_and_check(target, np.kron(np.eye(8), ring_laplacian(12)), 8, "smallest", method=method)
+        solve_and_check(
+            target, np.kron(np.eye(8), ring_laplacian(12)), 8, "smallest", method=method
+        )
 
     def test_centring_matrix(self, target, method):
         for n in range(3, 121, 1 if target.name == "numpy" else 39):

@@ -14,17 +14,30 @@ _LEAST_DENSE_ORDER = 1000
 
 
 def recognise(x: Any) -> Any:
-    """Return a sparse matrix as `Coordinates`, a LinearOperator as an `Operator`, or else `x`."""
+    """Return a sparse matrix as `Coordinates`, one known by its products as an `Operator`.
+
+    Anything else comes back as it is.
+    """
     libraries = {kind.__module__.partition(".")[0] for kind in type(x).__mro__}
     if "torch" in libraries:
         return _sparse_module("torch").recognise(x)
     if libraries & {"scipy", "cupyx"}:
         return _sparse_module("cupy" if "cupyx" in libraries else "numpy").recognise(x)
+    if "dask" in libraries:
+        from anyeig_backends.products import chunked
+
+        return chunked.recognise(x)
     return x
 
 
 def to_dense(backend: Backend, matrix: Coordinates) -> Array:
     return _sparse_module(backend.name).to_dense(matrix)
+
+
+def merged(backend: Backend, matrix: Coordinates) -> Coordinates:
+    """Add up the entries at each place. The result shares no memory with the argument."""
+    library = _sparse_module(backend.name)
+    return library.recognise(library.compress(matrix))
 
 
 def sparse_product(backend: Backend, matrix: Coordinates) -> Product:

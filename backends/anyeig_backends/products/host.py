@@ -57,7 +57,9 @@ class SparseProduct:
             iterates = (previous, z) if first % 2 else (z, previous)
             constants = source, recurrence.centre, gains[first:last], dampings[first:last]
             if by_rows:
-                _share(host, blocks.sparse_recur, (self.csr, *iterates, *constants), n, 1, self.seconds)
+                _share(
+                    host, blocks.sparse_recur, (self.csr, *iterates, *constants), n, 1, self.seconds
+                )
             else:
                 blocks.sparse_recur(self.csr, *iterates, *constants, 0, n)
 
@@ -80,11 +82,13 @@ class SparseProduct:
 
 
 class DenseProduct:
-    """The product of a real dense matrix with narrow blocks, at the speed of reading it once."""
+    """The product of a real symmetric matrix with narrow blocks, at the speed of reading it once."""
 
     def __init__(self, host: Host, matrix: Array) -> None:
         self.host, self.matrix = host, matrix
-        self.entries = as_input(host.to_numpy(matrix))
+        entries = host.to_numpy(matrix)
+        # The matrix is symmetric, so one in Fortran order needs no copy.
+        self.entries = as_input(entries.T if entries.flags.f_contiguous else entries)
 
     def __call__(self, x: Array) -> Array:
         n, m = x.shape

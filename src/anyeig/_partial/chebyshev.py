@@ -14,7 +14,7 @@ from anyeig._partial.goal import Goal, Ritz
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.polynomial import Band, Filter, Polynomials
 from anyeig._partial.spectrum import STEPS, survey
-from anyeig._partial.subspace import rayleigh_ritz
+from anyeig._partial.subspace import full_basis, rayleigh_ritz
 
 _SINGLE_EPS = 2.0**-23
 # The next six were chosen by counting products and rounds on grids, graphs and dense random
@@ -33,19 +33,21 @@ _MARGIN = 0.03
 _MAX_WIDENING, _MAX_ENTRIES = 8, 2**27
 
 
-def chebyshev_steps(pencil: Pencil, goal: Goal, x: Array, image: Array | None) -> Iterator[Ritz]:
-    """Yield ever better Ritz pairs. With `image` = A x, the start x is taken to be random."""
-    xp, polynomials, (n, m) = pencil.xp, Polynomials(pencil), x.shape
+def chebyshev_steps(pencil: Pencil, goal: Goal, m: int, warm: Array | None) -> Iterator[Ritz]:
+    """Yield ever better Ritz pairs, m or more of them."""
+    xp, polynomials, n = pencil.xp, Polynomials(pencil), pencil.n
     steps = STEPS if pencil.matvecs_left > STEPS + 4 * m else 4
-    spectrum = survey(pencil.backend, pencil.a, pencil.draw(1), steps)
+    spectrum = survey(pencil, pencil.a, steps)
     pencil.raise_norm(spectrum.norm)
     widest = min(n, _MAX_WIDENING * m, _MAX_ENTRIES // n)
     ceiling, band, degree = spectrum.ceiling, None, _FIRST_DEGREE // _DEGREE_GROWTH
-    if image is not None:
+    if warm is not None:
+        x = full_basis(pencil, warm, m)
+    else:
         lowest = spectrum.nodes[0]
         low = min(spectrum.quantile(2 * m / n), (lowest + ceiling) / 2)
         band = _band(pencil, max(low, lowest + 1e-3 * (ceiling - lowest)), ceiling)
-        x, degree = _filter_random(polynomials, band, lowest, x, image, _FIRST_DEGREE)
+        x, degree = _filter_random(polynomials, band, lowest, m, _FIRST_DEGREE)
     ritz, shrinkage = rayleigh_ritz(pencil, goal, x), _FIRST_SHRINKAGE
 
     while True:
@@ -56,8 +58,7 @@ def chebyshev_steps(pencil: Pencil, goal: Goal, x: Array, image: Array | None) -
         is_stuck = band is not None and shrinkage < 0.1 and top_residual < (band.low - top) / 100
         if band is not None and is_stuck and 2 * m <= widest and pencil.matvecs_left > 8 * m:
             # The residuals show a cluster that is too tight to split, so take in all of it.
-            x = pencil.draw(m)
-            x, _ = _filter_random(polynomials, band, top, x, pencil.a(x), degree)
+            x, _ = _filter_random(polynomials, band, top, m, degree)
             ritz = rayleigh_ritz(pencil, goal, xp.concat([ritz.vectors, x], axis=1))
             shrinkage = 1.0
             continue
@@ -69,7 +70,10 @@ def chebyshev_steps(pencil: Pencil, goal: Goal, x: Array, image: Array | None) -
         n_locked = int(xp.argmax(xp.astype(ritz.excess > 1, xp.int8)))
         chosen = _choose(pencil, goal, ritz, band, n_locked, _DEGREE_GROWTH * degree)
         degree = max(degree, chosen.degree)
-        before, ritz = ritz, rayleigh_ritz(pencil, goal, _filtered(polynomials, chosen, ritz, n_locked))
+        before, ritz = (
+            ritz,
+            rayleigh_ritz(pencil, goal, _filtered(polynomials, chosen, ritz, n_locked)),
+        )
         shrinkage = _shrinkage(xp, goal, chosen, before, ritz)
 
 
@@ -80,15 +84,17 @@ def _band(pencil: Pencil, low: float, ceiling: float) -> Band:
 
 
 def _filter_random(
-    polynomials: Polynomials, band: Band, lowest: float, x: Array, ax: Array, cap: int
+    polynomials: Polynomials, band: Band, lowest: float, m: int, cap: int
 ) -> tuple[Array, int]:
     """Filter random columns, whose own Ritz values would say nothing. Also return the degree."""
     pencil, xp = polynomials.pencil, polynomials.pencil.xp
+    x = pencil.draw(m)
+    residuals = pencil.a(x) - lowest * x
     shifts = xp.full_like(xp.real(x[0, :]), lowest)
     degree = math.log(_FIRST_GAIN) / float(band.rates(xp, shifts)[0])
-    degree = _affordable(pencil, min(degree, cap), x.shape[1])
+    degree = _affordable(pencil, min(degree, cap), m)
     chosen = Filter(band, degree, _suits_single(pencil, band.low - lowest), degree)
-    return x + polynomials.change(chosen, shifts, ax - lowest * x), degree
+    return x + polynomials.change(chosen, shifts, residuals), degree
 
 
 def _filtered(polynomials: Polynomials, chosen: Filter, ritz: Ritz, n_locked: int) -> Array:
@@ -96,7 +102,9 @@ def _filtered(polynomials: Polynomials, chosen: Filter, ritz: Ritz, n_locked: in
     if n_locked == 0:
         return ritz.vectors + polynomials.change(chosen, ritz.values, ritz.residuals)
     locked, active = ritz.vectors[:, :n_locked], ritz.vectors[:, n_locked:]
-    change = polynomials.change(chosen, ritz.values[n_locked:], ritz.residuals[:, n_locked:], locked)
+    change = polynomials.change(
+        chosen, ritz.values[n_locked:], ritz.residuals[:, n_locked:], locked
+    )
     return polynomials.pencil.xp.concat([locked, active + change], axis=1)
 
 

@@ -1,24 +1,43 @@
 """Operations on blocks of columns. None needs the standard's `linalg` extension."""
 
+import math
 from typing import Any
 
 import numpy as np
-from array_api_compat import device
 
-from anyeig._backend import Array
+from anyeig._backend import Array, device
 from anyeig._matrix import adjoint, conj, is_complex, real, select
 
 
-def draw(xp: Any, rng: np.random.Generator, n: int, m: int, like: Array) -> Array:
-    """Return m random unit columns. NumPy draws them, so every library gets the same ones."""
+def normal(xp: Any, rng: np.random.Generator, shape: tuple[int, ...], like: Array) -> Array:
+    """Return standard normal entries. NumPy draws them, so every library gets the same ones."""
+    x: Array = rng.standard_normal(shape)
     if is_complex(xp, like):
-        x = rng.standard_normal((n, 2 * m)).view(np.complex128)
-    else:
-        x = rng.standard_normal((n, m))
-    x /= np.sqrt(np.einsum("ij,ij->j", x.conj(), x).real)
+        x = (x + 1j * rng.standard_normal(shape)) / math.sqrt(2)
     if xp.finfo(like.dtype).bits == 32:  # some devices have no double precision
         x = x.astype(np.complex64 if is_complex(xp, like) else np.float32)
     return xp.asarray(x, dtype=like.dtype, device=device(like))
+
+
+def draw(xp: Any, rng: np.random.Generator, n: int, m: int, like: Array) -> Array:
+    """Return m random unit columns."""
+    x = normal(xp, rng, (n, m), like)
+    return x / norms(xp, x)
+
+
+def zeros(xp: Any, n: int, m: int, like: Array) -> Array:
+    return xp.zeros((n, m), dtype=like.dtype, device=device(like))
+
+
+def inner(xp: Any, basis: Array, x: Array) -> Array:
+    """Return basisᴴ x. Conjugating copies, so it is done to x, which is the narrower."""
+    return adjoint(xp, adjoint(xp, x) @ basis)
+
+
+def squared_norm(xp: Any, x: Array) -> float:
+    """Return the sum of the squared moduli of all entries."""
+    flat = xp.reshape(x, (-1,))
+    return float(real(xp, conj(xp, flat) @ flat))
 
 
 def dots(xp: Any, x: Array, y: Array) -> Array:
@@ -43,4 +62,4 @@ def nonzero(xp: Any, divisor: Array) -> Array:
 
 def project_out(xp: Any, x: Array, basis: Array, dual: Array | None = None) -> Array:
     """Return x − basis dualᴴ x. By default the basis is its own dual."""
-    return x - basis @ (adjoint(xp, basis if dual is None else dual) @ x)
+    return x - basis @ inner(xp, basis if dual is None else dual, x)

@@ -2,8 +2,8 @@
 
 import math
 
-from anyeig._dense import decompose
 from anyeig._checks import asymmetry_tolerance
+from anyeig._dense import decompose
 from anyeig._matrix import hermitian_part
 from anyeig._partial.columns import safe_norms
 from anyeig._partial.operands import Operands

@@ -1,7 +1,7 @@
 """Which pairs are wanted, and when they count as found."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anyeig._backend import Array
 from anyeig._matrix import indices, select
@@ -59,12 +59,27 @@ class Goal(NamedTuple):
         resolved = select(xp, is_nonzero, _RESOLUTION * size, math.inf)
         return xp.clip(resolved, min(ROUNDING_FLOOR * rounding, limit), limit)
 
+    def ranked(self, pencil: Pencil, values: Array, vectors: Array) -> tuple[Array, Array]:
+        """Put ascending Ritz pairs in the order wanted, and note what they show of ‖A‖."""
+        xp = pencil.xp
+        if pencil.b is None:
+            pencil.raise_norm(xp.max(xp.abs(values)))
+        if not self.by_magnitude:
+            return values, vectors
+        order = _by_magnitude(xp, values, self.k)
+        return xp.take(values, order), xp.take(vectors, order, axis=1)
+
     def assess(
         self, pencil: Pencil, values: Array, x: Array, ax: Array, bx: Array | None = None
     ) -> Ritz:
-        """Measure pairs, given in order, against the goal."""
+        """Measure pairs, given in order with their products, against the goal."""
+        return self.measure(pencil, values, x, ax - (x if bx is None else bx) * values, bx)
+
+    def measure(
+        self, pencil: Pencil, values: Array, x: Array, residuals: Array, bx: Array | None = None
+    ) -> Ritz:
+        """Measure pairs, given in order with their residuals, against the goal."""
         xp = pencil.xp
-        residuals = ax - (x if bx is None else bx) * values
         found = norms(xp, residuals)
         if bx is None:
             stretch, allowed = 1.0, self.allowance(pencil, values, found)
@@ -78,6 +93,21 @@ class Goal(NamedTuple):
             clear = _SENTINEL_FRACTION * (rank - rank[self.k - 1]) * stretch
             allowed = xp.maximum(allowed, select(xp, indices(xp, values) >= self.k, clear))
         return Ritz(values, x, residuals, found, found / allowed)
+
+
+def _by_magnitude(xp: Any, values: Array, k: int) -> Array:
+    """Order ascending values: the k largest in magnitude, then the two ends in turn.
+
+    Both ends must stay in the search, because the one that lags may hold the larger values.
+    """
+    size, place = values.shape[0], indices(xp, values)
+    largest = xp.argsort(-xp.abs(values), stable=True)[:k]
+    low = int(xp.count_nonzero(xp.take(values, largest) < 0))
+    high = size - (k - low)
+    if high == low:
+        return largest
+    rest = xp.minimum(2 * (place[low:high] - low), 2 * (high - place[low:high]) - 1)
+    return xp.concat([largest, low + xp.argsort(rest)])
 
 
 class Patience:

@@ -34,9 +34,7 @@ class ImplicitRule:
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
         return backend.apply(_Final(self._push), *inputs, *tangents[:2])
 
-    def vjp(
-        self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays
-    ) -> Arrays:
+    def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
         if all(x is None for x in cotangents):
             return None, None, None, None
         bars = backend.apply(_Final(self._pull), *inputs, *cotangents)
@@ -86,7 +84,9 @@ class ImplicitRule:
             image = pencil.terms.product(heading) - pencil.times_b(heading) * w
             curvature = dots(xp, heading, image)
             is_open = sizes > self.tol
-            is_flat = xp.abs(curvature) <= 8 * pencil.eps * pencil.norm_a * dots(xp, heading, heading)
+            is_flat = xp.abs(curvature) <= 8 * pencil.eps * pencil.norm_a * dots(
+                xp, heading, heading
+            )
             if xp.any(is_open & is_flat) or patience.is_spent(error, step := step + 1):
                 raise LinAlgError(
                     "the eigenvectors have no derivative that can be resolved: a wanted eigenvalue "

@@ -3,49 +3,28 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-from array_api_compat import device
 
-from anyeig._backend import Array
+from anyeig._backend import Array, device
 from anyeig._checks import asymmetry_tolerance
 from anyeig._matrix import total
 from anyeig._partial.columns import draw, nonzero, norms, safe_norms
 from anyeig._partial.goal import Goal
 from anyeig._partial.implicit import ImplicitRule
 from anyeig._partial.operands import Operands
+from anyeig._partial.options import Request
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.perturbed_leader import follow_leaders
 from anyeig._partial.result import PartialEighResult
 from anyeig._partial.search import search
 from anyeig._partial.spectrum import survey
-from anyeig._partial.subspace import Basis
 from anyeig._partial.terms import Terms
 from anyeig._partial.vetting import Vetted, fault, vet
 from anyeig._phase import fix_phase
 
-
-class Request(NamedTuple):
-    """The checked options of `partial_eigh`."""
-
-    k: int
-    which: str
-    method: str
-    tol: float
-    max_matvecs: float
-    seed: int
-    symmetrize: bool
-
-
-def block_size(terms: Terms, k: int) -> int:
-    """Return k plus guard columns, which widen the gap that sets the rate of convergence.
-
-    A random block of k or more meets every copy of a repeated value that is wanted. Stored
-    matrices are multiplied 16 columns at a time for the price of fewer.
-    """
-    m = k + max(4, k // 4)
-    return min(terms.n, m if terms.operators else 16 * math.ceil(m / 16))
+# Columns that vet a matrix. Asymmetry shows between any two.
+_PROBE_COLUMNS = 4
 
 
 def solve_iteratively(
@@ -54,14 +33,14 @@ def solve_iteratively(
     """Return the best pairs found, converged or not. Bad input raises LinAlgError."""
     backend, k, n = operands.a.backend, request.k, operands.a.n
     xp, rng = backend.xp, np.random.default_rng(request.seed)
-    m = min(n, 4) if request.method == "fpl" else block_size(operands.a, k)
-    probe = draw(xp, rng, n, m, operands.a.like)
+    probe = draw(xp, rng, n, _PROBE_COLUMNS, operands.a.like)
     tolerance = asymmetry_tolerance(operands.input_eps, request.symmetrize)
     a = vet("a", operands.a, probe, tolerance)
     b = operands.b and vet("b", operands.b, probe, tolerance)
 
     sign = -1 if request.which == "largest" else 1
-    pencil = Pencil(a.terms, sign, None, None, rng, n_matvecs=m, max_matvecs=request.max_matvecs)
+    pencil = Pencil(a.terms, sign, None, None, rng, max_matvecs=request.max_matvecs)
+    pencil.n_matvecs = _PROBE_COLUMNS
     pencil.raise_norm(float(xp.max(norms(xp, a.image))) or 1.0)
     if b is not None:
         _set_metric(pencil, b.terms)
@@ -71,7 +50,7 @@ def solve_iteratively(
             raise fault("preconditioner", "not finite")
     if b is not None or operands.preconditioner is not None:
         # The Ritz values of these searches do not reveal ‖A‖.
-        pencil.raise_norm(survey(backend, pencil.a, pencil.draw(1), steps=8).norm)
+        pencil.raise_norm(survey(pencil, pencil.a, steps=8).norm)
 
     by_magnitude = request.which == "magnitude"
     goal = Goal(k, request.tol, by_magnitude, sentinels=2 * by_magnitude)
@@ -81,8 +60,7 @@ def solve_iteratively(
             v0 = xp.flip(v0, axis=1)  # results ascend, and the leader comes first
         ritz = follow_leaders(pencil, goal, v0, report)
     else:
-        start = Basis(probe, pencil.signed(a.image), None if b is None else b.image)
-        ritz, goal = search(pencil, goal, request.method, start, v0, report)
+        ritz, goal = search(pencil, goal, request.method, v0, report)
     converged = xp.asarray(goal.error(pencil, ritz) <= 1, device=device(probe))
 
     w = pencil.signed(ritz.values[:k])
@@ -102,7 +80,7 @@ def solve_iteratively(
 def _set_metric(pencil: Pencil, b: Terms) -> None:
     """Check b as far as is cheap, and precondition by its diagonal."""
     backend, xp = pencil.backend, pencil.xp
-    spectrum, diagonal = survey(backend, b.product, pencil.draw(1)), b.diagonal()
+    spectrum, diagonal = survey(pencil, b.product), b.diagonal()
     is_definite = spectrum.nodes[0] > 0 and (diagonal is None or bool(xp.all(diagonal > 0)))
     if is_definite and b.dense is not None:
         is_definite = bool(xp.all(xp.isfinite(backend.cholesky(b.to_dense()))))

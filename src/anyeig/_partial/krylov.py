@@ -1,102 +1,67 @@
-"""A restarted block Krylov method, in Davidson's form so that it takes b and a preconditioner.
+"""Block Lanczos with full reorthogonalisation, which the solvers and the learners all rest on."""
 
-The basis grows by the residuals of its Ritz pairs, which without either is block Lanczos. A
-restart keeps the best Ritz vectors and those of the step before (Stathopoulos and Saad 1998).
-"""
+import numpy as np
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
-
-from array_api_compat import device
-
-from anyeig._backend import Array
-from anyeig._matrix import adjoint, indices, to_basis
-from anyeig._partial.columns import nonzero, safe_norms
-from anyeig._partial.goal import Goal, Ritz
-from anyeig._partial.pencil import Pencil
-from anyeig._partial.subspace import Basis, orthonormalize, small_eigh, with_products
-
-# The size of the basis before and after a restart, in blocks. On Laplacians and random matrices
-# twice as much saves under a tenth of the products.
-_DEPTH, _KEPT = 7, 2
-# Each restart adds rounding error to the stored products; after this many they are recomputed.
-_RESTARTS_TO_REFRESH = 12
+from anyeig._backend import Array, Backend
+from anyeig._matrix import epsilon, identity
+from anyeig._partial.columns import inner, squared_norm
+from anyeig._partial.storage import Product
+from anyeig._partial.subspace import bordered, orthonormal_completion, small_eigh
 
 
-def krylov_steps(pencil: Pencil, goal: Goal, start: Basis) -> Iterator[Ritz]:
-    """Yield ever better Ritz pairs, as many as the orthonormal block `start` has columns."""
-    backend, xp, m = pencil.backend, pencil.xp, start.x.shape[1]
-    basis, projected = start, adjoint(xp, start.x) @ start.ax
-    previous, restarts = None, itertools.count(1)
-    while True:
-        values, rotation = small_eigh(backend, projected)
-        if pencil.b is None:
-            pencil.raise_norm(xp.max(xp.abs(values)))
-            pencil.highest = max(pencil.highest, float(values[-1]))
-        if goal.by_magnitude:
-            order = _by_magnitude(xp, values, goal.k)
-            values, rotation = xp.take(values, order), xp.take(rotation, order, axis=1)
-        ritz = goal.assess(pencil, values[:m], *basis.times(rotation[:, :m]))
-        yield ritz
+class KrylovSpace:
+    """The span of X, AX, A²X, … for orthonormal columns X and a Hermitian A, grown on request."""
 
-        current, size = rotation[:, :m], basis.x.shape[1]
-        if previous is not None and size + m > _DEPTH * m:
-            kept = rotation[:, : _KEPT * m]
-            momentum = orthonormalize(backend, _padded(xp, previous, size), pencil.eps, kept)
-            kept = xp.concat([kept, momentum], axis=1)
-            basis, projected = basis.times(kept), to_basis(xp, kept, projected)
-            current = adjoint(xp, kept) @ current
-            if next(restarts) % _RESTARTS_TO_REFRESH == 0 and pencil.matvecs_left > _DEPTH * m:
-                basis = with_products(pencil, _polished(pencil, basis.x))
-                projected = adjoint(xp, basis.x) @ basis.ax
-        previous = current
+    def __init__(
+        self, backend: Backend, product: Product, start: Array, rng: np.random.Generator
+    ) -> None:
+        self._backend, self._product, self._rng = backend, product, rng
+        self.width = start.shape[1]
+        self._rows = start.mT[:0, :]  # the basis, transposed so that it grows by whole rows
+        self._projected = start[:0, :0]
+        self._uncoupled = 0  # the leading columns, to which the next image is orthogonal
+        self._add(start)
 
-        directions = _directions(pencil, ritz, basis)
-        if directions.shape[1] == 0:
-            return
-        added = with_products(pencil, directions)
-        basis = basis.joined(xp, added)
-        border = adjoint(xp, basis.x) @ added.ax
-        bottom = adjoint(xp, border[: projected.shape[0], :])
-        projected = xp.concat([xp.concat([projected, bottom], axis=0), border], axis=1)
+    @property
+    def size(self) -> int:
+        return self._rows.shape[0]
 
+    def grow(self, size: int) -> tuple[Array, Array]:
+        """Add blocks up to `size` columns. Return the Ritz values, ascending, and coordinates."""
+        while self.size + self.width <= size:
+            self._add(self._next_block())
+        return small_eigh(self._backend, self._projected)
 
-def _directions(pencil: Pencil, ritz: Ritz, basis: Basis) -> Array:
-    """Return orthonormal columns that extend the basis along the unconverged residuals."""
-    xp, room = pencil.xp, pencil.n - basis.x.shape[1]
-    count = min(room, int(xp.count_nonzero(ritz.excess > 1)))
-    if count == 0:
-        return basis.x[:, :0]
-    unconverged = xp.argsort(xp.astype(ritz.excess <= 1, xp.int8), stable=True)[:count]
-    x = xp.take(ritz.residuals, unconverged, axis=1)
-    if pencil.preconditioner is not None:
-        x = pencil.preconditioner(x)
-        x = x / nonzero(xp, safe_norms(xp, x))
-    return orthonormalize(pencil.backend, x, pencil.eps, basis.x, pencil.b, basis.bx)
+    def vectors(self, coordinates: Array) -> Array:
+        return self._rows.mT @ coordinates
 
+    def residuals(self, coordinates: Array) -> Array:
+        """Return the part of A·`vectors(coordinates)` outside the space."""
+        return self._remainder @ coordinates[-self.width :, :]
 
-def _by_magnitude(xp: Any, values: Array, k: int) -> Array:
-    """Order ascending values: the k largest in magnitude, then the two ends in turn.
+    def restart(self, values: Array, coordinates: Array) -> None:
+        """Keep only these Ritz pairs, and add the next block (Wu and Simon 2000)."""
+        block = self._next_block()
+        self._rows, self._uncoupled = coordinates.mT @ self._rows, 0
+        self._projected = identity(self._backend.xp, coordinates) * values
+        self._add(block)
 
-    Both ends must stay in the search, because the one that lags may hold the larger values.
-    """
-    size, place = values.shape[0], indices(xp, values)
-    largest = xp.argsort(-xp.abs(values), stable=True)[:k]
-    low = int(xp.count_nonzero(xp.take(values, largest) < 0))
-    high = size - (k - low)
-    if high == low:
-        return largest
-    rest = xp.minimum(2 * (place[low:high] - low), 2 * (high - place[low:high]) - 1)
-    return xp.concat([largest, low + xp.argsort(rest)])
+    def _add(self, block: Array) -> None:
+        xp, image = self._backend.xp, self._product(block)
+        self._rows = xp.concat([self._rows, block.mT], axis=0)
+        coupled = self._rows[self._uncoupled :, :].mT
+        border = inner(xp, coupled, image)
+        self._remainder = image - coupled @ border
+        self._projected = bordered(xp, self._projected, border)
+        self._uncoupled = self.size - self.width
 
-
-def _padded(xp: Any, coefficients: Array, size: int) -> Array:
-    shape = (size - coefficients.shape[0], coefficients.shape[1])
-    zeros = xp.zeros(shape, dtype=coefficients.dtype, device=device(coefficients))
-    return xp.concat([coefficients, zeros], axis=0)
-
-
-def _polished(pencil: Pencil, x: Array) -> Array:
-    """Restore orthonormality by a Newton step, which leaves each column where it is."""
-    return 1.5 * x - x @ (adjoint(pencil.xp, x) @ pencil.times_b(x) / 2)
+    def _next_block(self) -> Array:
+        backend, xp, basis = self._backend, self._backend.xp, self._rows.mT
+        block = xp.linalg.qr(self._remainder)[0]
+        drift = inner(xp, basis, block)
+        block = block - basis @ drift
+        if squared_norm(xp, drift) <= epsilon(xp, block):
+            return block
+        # Part of the space is invariant, so part of the remainder was rounding error or nothing.
+        block = xp.linalg.qr(self._remainder)[0]
+        return orthonormal_completion(backend, block, self.width, self._rng, basis)

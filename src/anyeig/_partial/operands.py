@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from array_api_compat import device
-
-from anyeig._backend import Array, Backend, backend_of
+from anyeig._backend import Array, Backend, backend_of, device
 from anyeig._inputs import as_operands, batch_shape, check_square, to_array
 from anyeig._matrix import epsilon, is_complex, total
 from anyeig._metric import Metric
@@ -95,7 +93,8 @@ def _sum(
     if dense:
         batch_shape(**{name: tuple(x.shape[:-2]) for name, x in dense.items()})
     assert n is not None
-    return Terms(backend, n, like, total(*dense.values()), sparse, tuple(operators))
+    block_size = max((x.block_size for x in terms.values() if isinstance(x, Operator)), default=1)
+    return Terms(backend, n, like, total(*dense.values()), sparse, tuple(operators), block_size)
 
 
 class _Shape(NamedTuple):
@@ -138,9 +137,7 @@ def _preconditioner(a: Terms, given: Any) -> Terms:
     if callable(given) and not hasattr(given, "shape"):
         given = Operator(given, a.n, like=a.like)
     terms = _split("preconditioner", given)
-    entries = {
-        name: _cast(a.backend, name, _entries(term), a.like) for name, term in terms.items()
-    }
+    entries = {name: _cast(a.backend, name, _entries(term), a.like) for name, term in terms.items()}
     return _sum(a.backend, a.like, terms, entries, a.n)
 
 

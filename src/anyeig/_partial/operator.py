@@ -1,9 +1,9 @@
 """A matrix that is known only through its products."""
 
-import numbers
 from collections.abc import Callable, Iterable
 
 from anyeig._backend import Array, backend_of
+from anyeig._partial.options import whole_number
 
 
 class Operator:
@@ -19,6 +19,9 @@ class Operator:
         Any array with the library, device and dtype that `matmat` works in.
     params : tuple of arrays
         Passed on to `matmat`. On torch, results are differentiable with respect to them.
+    block_size : int
+        How many columns `matmat` multiplies for about the price of one. With 1, the search makes
+        the fewest products; with more, fewer calls.
 
     Examples
     --------
@@ -30,18 +33,23 @@ class Operator:
     """
 
     def __init__(
-        self, matmat: Callable[..., Array], n: int, *, like: Array, params: Iterable[Array] = ()
+        self,
+        matmat: Callable[..., Array],
+        n: int,
+        *,
+        like: Array,
+        params: Iterable[Array] = (),
+        block_size: int = 1,
     ) -> None:
         if not callable(matmat):
             raise TypeError(f"matmat must be a function; got {type(matmat).__name__}")
-        if not isinstance(n, numbers.Integral) or n < 0:
-            raise ValueError(f"n must be a whole number, 0 or more; got {n!r}")
         if backend_of(like) is None:
             raise TypeError(f"like must be an array; got {type(like).__name__}")
         if hasattr(params, "shape"):
             raise TypeError("params must be a tuple of arrays; for one array write params=(p,)")
         self.matmat, self.like, self.params = matmat, like, tuple(params)
-        self.shape = (int(n), int(n))
+        self.shape = (whole_number("n", n, 0),) * 2
+        self.block_size = whole_number("block_size", block_size, 1)
 
     def __matmul__(self, x: Array) -> Array:
         y = self.matmat(x, *self.params)

@@ -23,7 +23,6 @@ class Pencil:
     rng: np.random.Generator
     norm_a: float = 0.0  # estimates from below, which rise as the spectrum is explored
     norm_b: float = 1.0
-    highest: float = -math.inf  # Ritz value seen
     n_matvecs: int = 0
     max_matvecs: float = math.inf
 

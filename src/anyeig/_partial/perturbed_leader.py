@@ -10,10 +10,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from array_api_compat import device
-
 from anyeig._backend import Array
-from anyeig._partial.columns import dots, nonzero, norms, project_out, safe_norms
+from anyeig._partial.columns import dots, nonzero, norms, project_out, safe_norms, zeros
 from anyeig._partial.goal import Goal, Patience, Ritz
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.storage import Product
@@ -31,7 +29,7 @@ def follow_leaders(
     """Return the k wanted pairs, or the best there are when the products run out."""
     xp, like = pencil.xp, pencil.terms.like
     _estimate_norm(pencil)
-    found = xp.zeros((pencil.n, 0), dtype=like.dtype, device=device(like))
+    found = zeros(xp, pencil.n, 0, like)
     for j in range(goal.k):
         x = pencil.draw(1)
         is_warm = v0 is not None and j < v0.shape[1]

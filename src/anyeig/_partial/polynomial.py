@@ -8,9 +8,7 @@ relative to z, so single precision serves a double precision solve at half the m
 import functools
 from typing import Any, NamedTuple
 
-from array_api_compat import device
-
-from anyeig._backend import Array
+from anyeig._backend import Array, device
 from anyeig._matrix import is_complex, real, select
 from anyeig._partial.columns import project_out
 from anyeig._partial.pencil import Pencil
@@ -62,7 +60,10 @@ class Polynomials:
         dtype, real_dtype = terms.like.dtype, real(xp, terms.like).dtype
         gains, dampings = _coefficients(xp, band, shifts, chosen.degree)
         # The recurrence multiplies by A itself, so the sign moves into its constants.
-        gains, dampings = xp.astype(pencil.signed(gains), real_dtype), xp.astype(dampings, real_dtype)
+        gains, dampings = (
+            xp.astype(pencil.signed(gains), real_dtype),
+            xp.astype(dampings, real_dtype),
+        )
         source = pencil.signed(xp.astype(residuals, dtype, copy=False))
         centre = pencil.sign * (band.low + band.radius)
         locked = None if locked is None else xp.astype(locked, dtype)

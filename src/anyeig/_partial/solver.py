@@ -1,21 +1,21 @@
 """`partial_eigh`: check the options, choose a route, and gather a batch."""
 
-import contextlib
 import math
-import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from array_api_compat import device
 
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Backend, device
 from anyeig._errors import LinAlgError, check_choice, label
 from anyeig._matrix import epsilon, real
 from anyeig._partial.direct import solve_densely
-from anyeig._partial.iterative import Request, block_size, solve_iteratively
+from anyeig._partial.iterative import solve_iteratively
 from anyeig._partial.operands import Operands, gather
+from anyeig._partial.options import Request, as_tolerance, check_method, whole_number
+from anyeig._partial.progress import progress_bar
 from anyeig._partial.result import PartialEighResult
+from anyeig._partial.search import block_size
 from anyeig._partial.terms import own_index
 
 # A dense solve is the cheaper up to this order, or up to this many blocks.
@@ -94,21 +94,16 @@ def partial_eigh(
     >>> anyeig.partial_eigh(np.diag(np.arange(100.0)), 3, which="smallest").eigenvalues
     array([0., 1., 2.])
     """
-    check_choice("which", which, ("largest", "smallest", "magnitude"))
-    check_choice("method", method, ("auto", "dense", "krylov", "chebyshev", "fpl"))
+    check_method(method, which, is_plain=b is None and preconditioner is None)
     check_choice("on_error", on_error, ("raise", "nan"))
-    if method in ("chebyshev", "fpl") and (b is not None or preconditioner is not None):
-        raise ValueError(f'method="{method}" takes no b or preconditioner; use "auto" or "krylov"')
-    if method == "chebyshev" and which == "magnitude":
-        raise ValueError('method="chebyshev" finds one end; for which="magnitude" use "auto"')
     operands = gather(a, b, preconditioner, v0)
     request = Request(
-        _whole_number("k", k, 1, operands.a.n),
+        whole_number("k", k, 1, operands.a.n),
         which,
         method,
-        _tolerance(operands, tol),
-        math.inf if max_matvecs is None else _whole_number("max_matvecs", max_matvecs, 1),
-        _whole_number("seed", seed, 0),
+        as_tolerance(tol, epsilon(operands.a.backend.xp, operands.a.like)),
+        math.inf if max_matvecs is None else whole_number("max_matvecs", max_matvecs, 1),
+        whole_number("seed", seed, 0),
         symmetrize,
     )
     backend = operands.a.backend
@@ -116,39 +111,21 @@ def partial_eigh(
     if v0 is not None and backend.is_readable(v0) and not backend.xp.all(backend.xp.isfinite(v0)):
         raise ValueError("v0 is not finite")
 
-    with _progress_bar(progress, math.prod(operands.batch)) as advance_to:
+    with progress_bar(progress, math.prod(operands.batch)) as advance_to:
         if _is_dense_better(operands, request):
             return solve_densely(operands, request.k, which, on_error, symmetrize)
         results = []
         for done, index in enumerate(np.ndindex(operands.batch)):
             with backend.exact_arithmetic():
                 result = _solve_entry(
-                    operands, index, request, on_error, lambda part, done=done: advance_to(done + part)
+                    operands,
+                    index,
+                    request,
+                    on_error,
+                    lambda part, done=done: advance_to(done + part),
                 )
             results.append(result)
     return _stacked(backend.xp, results, operands.batch)
-
-
-def _whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number; got {value!r}")
-    if not least <= int(value) <= most:
-        allowed = f"{least} or more" if most == math.inf else f"from {least} to n = {most}"
-        raise ValueError(f"{name} must be {allowed}; got {value}")
-    return int(value)
-
-
-def _tolerance(operands: Operands, tol: float | None) -> float:
-    like = operands.a.like
-    eps = epsilon(operands.a.backend.xp, like)
-    if tol is None:
-        return 1e-10 if eps < 1e-10 else 1e-5
-    if not 4 * eps <= tol < 1:
-        raise ValueError(
-            f"tol must be below 1 and at least {4 * eps:.1e}, the rounding error of {like.dtype}; "
-            f"got {tol!r}"
-        )
-    return float(tol)
 
 
 def _is_dense_better(operands: Operands, request: Request) -> bool:
@@ -204,7 +181,9 @@ def _solve_one(
     if not result.converged:
         raise _no_convergence(a.backend, result)
     if not xp.all(xp.isfinite(result.eigenvalues)):
-        raise LinAlgError("a has eigenvalues too large for its dtype. Scale it down.", (), "overflow")
+        raise LinAlgError(
+            "a has eigenvalues too large for its dtype. Scale it down.", (), "overflow"
+        )
     return result
 
 
@@ -239,22 +218,11 @@ def _blank(operands: Operands, k: int, reached: PartialEighResult | None) -> Par
     return PartialEighResult(w, v, reached.residual_norms, failed, reached.n_matvecs)
 
 
-def _stacked(xp: Any, results: list[PartialEighResult], batch: tuple[int, ...]) -> PartialEighResult:
+def _stacked(
+    xp: Any, results: list[PartialEighResult], batch: tuple[int, ...]
+) -> PartialEighResult:
     if not batch:
         return results[0]
     *arrays, counts = zip(*results, strict=True)
     w, v, norms, converged = (xp.reshape(xp.stack(x), (*batch, *x[0].shape)) for x in arrays)
     return PartialEighResult(w, v, norms, converged, sum(counts))
-
-
-@contextlib.contextmanager
-def _progress_bar(is_shown: bool, total: int) -> Iterator[Callable[[float], None]]:
-    """Yield a function that takes the number of problems done, with fractions."""
-    if not is_shown:
-        yield lambda done: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, desc="partial_eigh", bar_format="{l_bar}{bar}| {elapsed}") as bar:
-        yield lambda done: bar.update(max(done - bar.n, 0))
-        bar.update(total - bar.n)

@@ -2,14 +2,19 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from anyeig._backend import Array, Backend
 from anyeig._errors import LinAlgError
-from anyeig._matrix import adjoint, diagonal, hermitian_part, pairs
-from anyeig._partial.columns import dots, nonzero
+from anyeig._matrix import adjoint, diagonal, epsilon, hermitian_part, pairs
+from anyeig._partial.columns import dots, draw, inner, nonzero, zeros
 from anyeig._partial.goal import Goal, Ritz
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.storage import Product
 from anyeig._partial.vetting import fault
+
+# Two passes suffice unless the first met pure rounding noise.
+_MAX_PASSES = 4
 
 
 class Basis(NamedTuple):
@@ -73,7 +78,7 @@ def orthonormalize(
     for _ in range(_MAX_PASSES):
         removed = 0.0
         if against is not None:
-            overlap = adjoint(xp, against if b_against is None else b_against) @ x
+            overlap = inner(xp, against if b_against is None else b_against, x)
             x, removed = x - against @ overlap, dots(xp, overlap, overlap)
         gram = adjoint(xp, x) @ (x if b is None else b(x))
         lengths = xp.sqrt(xp.abs(diagonal(xp, gram)) + removed)
@@ -84,25 +89,42 @@ def orthonormalize(
     return x
 
 
-# Two passes suffice unless the first met pure rounding noise.
-_MAX_PASSES = 4
-
-
 def is_accurate(least: float, eps: float) -> bool:
     """Tell whether one `whitening` left columns orthonormal to 1e-13, or else to 8 eps."""
     return eps / least <= max(1e-13, 8 * eps)
 
 
-def full_basis(pencil: Pencil, x: Array, m: int) -> Array:
-    """Orthonormalise x, and add random columns up to m."""
-    backend, b, eps = pencil.backend, pencil.b, pencil.eps
-    x = orthonormalize(backend, x, eps, b=b)
-    for _ in range(_MAX_PASSES):
-        if x.shape[1] >= m:
-            return x
-        more = orthonormalize(backend, pencil.draw(m - x.shape[1]), eps, x, b, pencil.times_b(x))
-        x = pencil.xp.concat([x, more], axis=1)
+def orthonormal_completion(
+    backend: Backend,
+    x: Array,
+    m: int,
+    rng: np.random.Generator,
+    against: Array | None = None,
+    b: Product | None = None,
+) -> Array:
+    """Orthonormalise x, and add random columns up to m. All are orthogonal to `against`."""
+    xp, found = backend.xp, x[:, :0]
+    for _ in range(_MAX_PASSES + 1):
+        known = found if against is None else xp.concat([against, found], axis=1)
+        known, b_known = (known, b and b(known)) if known.shape[1] else (None, None)
+        added = orthonormalize(backend, x, epsilon(xp, x), known, b, b_known)
+        found = xp.concat([found, added], axis=1) if found.shape[1] else added
+        if found.shape[1] >= m:
+            return found
+        x = draw(xp, rng, x.shape[0], m - found.shape[1], x)
     raise fault("b", "not positive definite")
+
+
+def full_basis(pencil: Pencil, x: Array, m: int) -> Array:
+    return orthonormal_completion(pencil.backend, x, m, pencil.rng, b=pencil.b)
+
+
+def bordered(xp: Any, projected: Array, border: Array) -> Array:
+    """Extend a Hermitian matrix by new last columns, given without their leading zeros."""
+    size, (given, added) = projected.shape[0], border.shape
+    border = xp.concat([zeros(xp, size + added - given, added, border), border], axis=0)
+    left = xp.concat([projected, adjoint(xp, border[:size, :])], axis=0)
+    return xp.concat([left, border], axis=1)
 
 
 def rayleigh_ritz(pencil: Pencil, goal: Goal, x: Array) -> Ritz:

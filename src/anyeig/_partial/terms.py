@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from array_api_compat import device
-
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Backend, device
 from anyeig._matrix import adjoint, diagonal, total
 from anyeig._partial.storage import Coordinates, Product
+
+# A stored matrix is read once for a cache line of each row of a block.
+_LINE_BITS = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,7 @@ class Terms:
     dense: Array | None = None
     sparse: Coordinates | None = None
     operators: tuple[Product, ...] = ()
+    operator_block_size: int = 1
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -30,6 +32,13 @@ class Terms:
     @property
     def is_sparse(self) -> bool:
         return self.dense is None and not self.operators
+
+    @property
+    def block_size(self) -> int:
+        """How many columns are multiplied for about the price of one."""
+        if self.operators:
+            return self.operator_block_size
+        return _LINE_BITS // self.backend.xp.finfo(self.like.dtype).bits
 
     @functools.cached_property
     def product(self) -> Product:
@@ -41,6 +50,8 @@ class Terms:
             parts.append(products.dense_product(self.backend, self.dense))
         if self.sparse is not None:
             parts.append(products.sparse_product(self.backend, self.sparse))
+        if not parts:
+            return self.backend.xp.zeros_like
         return parts[0] if len(parts) == 1 else lambda x: total(*(part(x) for part in parts))
 
     def to_dense(self) -> Array:
@@ -54,6 +65,10 @@ class Terms:
             parts += [operator(eye) for operator in self.operators]
         return total(*parts)
 
+    def row_sums(self) -> Array:
+        ones = self.backend.xp.ones((self.n, 1), dtype=self.like.dtype, device=device(self.like))
+        return self.product(ones)
+
     def diagonal(self) -> Array | None:
         """Return the diagonal as a real column, unless an operator hides it."""
         if self.operators:
@@ -63,8 +78,7 @@ class Terms:
         if self.sparse is not None:
             on_diagonal = xp.astype(self.sparse.rows == self.sparse.columns, self.like.dtype)
             only = self.sparse._replace(values=self.sparse.values * on_diagonal)
-            ones = xp.ones((self.n, 1), dtype=self.like.dtype, device=device(self.like))
-            parts.append(xp.real(replace(self, dense=None, sparse=only).product(ones)))
+            parts.append(xp.real(replace(self, dense=None, sparse=only).row_sums()))
         return total(*parts)
 
     def at(self, index: tuple[int, ...]) -> "Terms":
@@ -80,7 +94,19 @@ class Terms:
             None if self.dense is None else f(self.dense),
             None if self.sparse is None else self.sparse._replace(values=f(self.sparse.values)),
             tuple(_composed(f, operator) for operator in self.operators),
+            self.operator_block_size,
         )
+
+    def plus(self, other: "Terms") -> "Terms":
+        """Add the stored parts of another matrix. Sparse entries at one place become one."""
+        from anyeig_backends import products
+
+        sparse = self.sparse or other.sparse
+        if self.sparse and other.sparse:
+            sparse = self.sparse.plus(self.backend.xp, other.sparse)
+        if other.sparse and sparse:
+            sparse = products.merged(self.backend, sparse)
+        return replace(self, dense=total(self.dense, other.dense), sparse=sparse)
 
     def symmetrized(self, sign: int = 1) -> "Terms":
         """Replace the stored parts by their Hermitian part, or with sign −1 their skew part."""

@@ -9,7 +9,7 @@ from anyeig._backend import Array
 from anyeig._checks import clean, rounding_noise
 from anyeig._errors import LinAlgError
 from anyeig._matrix import adjoint, epsilon, largest_entry
-from anyeig._partial.columns import norms, safe_norms
+from anyeig._partial.columns import squared_norm
 from anyeig._partial.terms import Terms
 
 # Asymmetry, in units of eps, that the probe's own rounding explains: at most 20 was seen on
@@ -19,7 +19,7 @@ _PROBE_NOISE = 32
 _FAULTS = {
     "not finite": "is not finite: its products hold NaN or infinity.",
     "not Hermitian": "is not symmetric (not Hermitian). Fill both triangles, or pass "
-    "symmetrize=True to solve the Hermitian part of a stored matrix.",
+    "symmetrize=True to solve the Hermitian part.",
     "not positive definite": "is not positive definite to working precision.",
 }
 
@@ -49,13 +49,14 @@ def vet(name: str, terms: Terms, probe: Array, tolerance: float | None) -> Vette
         terms, image = terms.map(lambda x: factor * x), factor * image
 
     if _asymmetry(xp, probe, image) > _PROBE_NOISE * epsilon(xp, probe):
-        if tolerance is not None and _is_plainly_asymmetric(terms, probe, image, tolerance):
+        if tolerance is not None and is_plainly_asymmetric(terms, tolerance):
             raise fault(name, "not Hermitian")
         if terms.dense is not None or terms.sparse is not None:
             terms = terms.symmetrized()
             image = terms.product(probe)
         if terms.operators and _asymmetry(xp, probe, image) > (tolerance or 1e-3):
-            raise fault(name, "not Hermitian")
+            message = "is not symmetric (not Hermitian), by its products. Pass (A + Aᴴ)/2."
+            raise LinAlgError(f"{name} {message}", cause="not Hermitian")
     return Vetted(terms, factor, image)
 
 
@@ -70,20 +71,26 @@ def _asymmetry(xp: Any, probe: Array, image: Array) -> float:
     """Estimate ‖A − Aᴴ‖/‖A‖ in the Frobenius norm."""
     n, m = probe.shape
     form = adjoint(xp, probe) @ image
-    skew, size = (
-        math.sqrt(float(xp.sum(xp.abs(x) ** 2))) for x in (form - adjoint(xp, form), image)
-    )
+    skew, size = (math.sqrt(squared_norm(xp, x)) for x in (form - adjoint(xp, form), image))
     return skew / size * math.sqrt(n / m) if size else 0.0
 
 
-def _is_plainly_asymmetric(terms: Terms, probe: Array, image: Array, tolerance: float) -> bool:
-    """Judge the stored parts row by row, so that neither grading nor size hides an entry."""
+def is_plainly_asymmetric(terms: Terms, tolerance: float) -> bool:
+    """Judge the finite stored parts row by row, so that neither grading nor size hides an entry."""
     backend, xp = terms.backend, terms.backend.xp
-    if terms.sparse is None:
-        if terms.dense is None:
-            return False
-        return int(clean(backend, terms.dense, None, tolerance)[1]) != errors.OK
-    skew = replace(terms, operators=()).symmetrized(-1).product(probe)
-    skew_rows, rows = norms(xp, skew.mT), safe_norms(xp, image.mT)
-    noise = rounding_noise(epsilon(xp, probe)) * xp.max(rows)
-    return bool(xp.any(skew_rows > tolerance * rows + noise))
+    stored = replace(terms, operators=())
+    if stored.dense is not None:
+        return int(clean(backend, stored.to_dense(), None, tolerance)[1]) != errors.OK
+    if stored.sparse is None:
+        return False
+    skew, rows = _absolute_row_sums(stored.symmetrized(-1)), _absolute_row_sums(stored)
+    noise = rounding_noise(epsilon(xp, rows)) * xp.max(rows)
+    return bool(xp.any(2 * skew > tolerance * rows + noise))
+
+
+def _absolute_row_sums(terms: Terms) -> Array:
+    from anyeig_backends import products
+
+    assert terms.sparse is not None
+    merged = replace(terms, sparse=products.merged(terms.backend, terms.sparse))
+    return merged.map(terms.backend.xp.abs).row_sums()

@@ -8,8 +8,9 @@ import numpy as np
 
 from anyeig._backend import Array
 from anyeig._matrix import adjoint, real
+from anyeig._partial.options import whole_number
 from anyeig._phase import fix_phase
-from anyeig.online._options import STATE_VERSION, as_integer, as_positive, check_version
+from anyeig.online._options import STATE_VERSION, as_positive, check_version
 from anyeig.online._rounds import as_term
 from anyeig.online._running_sum import RunningSum
 from anyeig.online._space import Space
@@ -25,14 +26,14 @@ class Learner(ABC):
     def __init__(
         self, n: int, horizon: int, *, like: Array = None, scale: float = 1.0, seed: int = 0
     ) -> None:
-        self._n = as_integer("n", n, 1)
-        self._horizon = as_integer("horizon", horizon, 1)
+        self._n = whole_number("n", n, 1)
+        self._horizon = whole_number("horizon", horizon, 1)
         self._scale = as_positive("scale", scale)
-        self._seed = as_integer("seed", seed, 0)
+        self._seed = whole_number("seed", seed, 0)
         self._space = Space(0.0 if like is None else like)
         self._rounds = 0
         self._gain = 0.0
-        self._sum = RunningSum()
+        self._sum = RunningSum.of(self._space, self._n)
         self._last_play: Array | None = None
         self._next_play: Array | None = None
 
@@ -68,10 +69,10 @@ class Learner(ABC):
         with space.backend.exact_arithmetic():
             term = as_term(space, a_t, self._n, self._scale)
             play = self._play()
-            image = term.multiply(space, play)
+            image = term.multiply(play)
             gain = float(real(space.xp, adjoint(space.xp, play) @ image)[0, 0])
             stretch = space.norm(image)
-            new_sum = self._sum.plus(space, term)
+            new_sum = self._sum.plus(term)
         if stretch > SCALE_SLACK:
             message = f"the norm of a_t exceeds scale={self._scale:g}: pass a bound on it as scale"
             warnings.warn(message, stacklevel=2)
@@ -115,7 +116,7 @@ class Learner(ABC):
             "seed": self._seed,
             "rounds": self._rounds,
             "gain": self._gain,
-            "sum": self._sum._asdict(),
+            "sum": self._sum.parts(),
             "last_play": self._last_play,
         }
 
@@ -124,7 +125,8 @@ class Learner(ABC):
         options = {name: state[name] for name in ("n", "horizon", "like", "scale", "seed")}
         Learner.__init__(self, **options)
         self._rounds, self._gain = state["rounds"], state["gain"]
-        self._sum, self._last_play = RunningSum(**state["sum"]), state["last_play"]
+        self._sum = RunningSum.of(self._space, self._n, **state["sum"])
+        self._last_play = state["last_play"]
 
     def _play(self) -> Array:
         if self._next_play is None:
@@ -136,4 +138,4 @@ class Learner(ABC):
         return np.random.default_rng([self._seed, index])
 
     def _multiply(self, x: Array) -> Array:
-        return self._sum.multiply(self._space, x)
+        return self._sum.multiply(x)

@@ -1,7 +1,7 @@
 """Checks of constructor arguments and of the version of a pickle."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 # Raise this when a `__getstate__` changes, and keep reading every earlier version.
@@ -14,14 +14,6 @@ def check_version(state: dict[str, Any]) -> None:
             f"this pickle has state version {state['version']}, but this release of anyeig reads "
             f"up to version {STATE_VERSION}. Upgrade anyeig."
         )
-
-
-def as_integer(name: str, value: object, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
-    if int(value) < minimum:
-        raise ValueError(f"{name} must be at least {minimum}; got {value!r}")
-    return int(value)
 
 
 def as_positive(name: str, value: object) -> float:

@@ -6,9 +6,10 @@ from anyeig._backend import Array
 from anyeig._errors import LinAlgError
 from anyeig._inputs import as_operands
 from anyeig._matrix import adjoint
+from anyeig._partial.options import whole_number
 from anyeig._phase import fix_phase
 from anyeig.online._moments import Moments, add_rows, combine, no_rows, principal_axes
-from anyeig.online._options import STATE_VERSION, as_integer, as_positive, check_version
+from anyeig.online._options import STATE_VERSION, as_positive, check_version
 from anyeig.online._sketch import block_size
 from anyeig.online._space import Space
 
@@ -56,7 +57,7 @@ class StreamingPCA:
     """
 
     def __init__(self, n_components: int, *, half_life: float | None = None) -> None:
-        self._k = as_integer("n_components", n_components, 1)
+        self._k = whole_number("n_components", n_components, 1)
         self._half_life = None if half_life is None else as_positive("half_life", half_life)
         if self._half_life is not None and self._half_life < 1:
             raise ValueError(f"half_life is a number of rows, at least 1; got {half_life!r}")

@@ -50,13 +50,13 @@ class PerturbedLeader(Learner):
         ratio = self._horizon / self._n
         c = math.sqrt(ratio * max(1.0, math.log(ratio)))
         v = self._space.normal(self._generator(0), self._n, 1)
-        return RunningSum(vectors=math.sqrt(c) * v)
+        return RunningSum.of(self._space, self._n, vectors=math.sqrt(c) * v)
 
     def _choose(self, rng: np.random.Generator) -> Array:
         space = self._space
 
         def multiply(x: Array) -> Array:
-            return self._multiply(x) + self._perturbation.multiply(space, x)
+            return self._multiply(x) + self._perturbation.multiply(x)
 
         start = space.normal(rng, self._n, 1)
         if self._last_play is not None:

@@ -1,32 +1,49 @@
 """A sum of Hermitian matrices, each kept in the cheapest form that it came in."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from anyeig._backend import Array
 from anyeig._matrix import adjoint, total
+from anyeig._partial.columns import inner
+from anyeig._partial.storage import Coordinates
+from anyeig._partial.terms import Terms
 from anyeig.online._space import Space
 
 
 class RunningSum(NamedTuple):
     """dense + sparse + vectors·vectorsᴴ. A part that is None costs nothing."""
 
-    dense: Array | None = None
-    sparse: Array | None = None
-    vectors: Array | None = None  # in columns
+    stored: Terms
+    vectors: Array | None  # in columns
 
-    def multiply(self, space: Space, x: Array) -> Array:
+    @staticmethod
+    def of(
+        space: Space, n: int, dense: Array = None, sparse: Any = None, vectors: Array = None
+    ) -> "RunningSum":
+        """Build a sum from its `parts`."""
+        sparse = sparse and Coordinates(*sparse)
+        return RunningSum(Terms(space.backend, n, space.zeros(), dense, sparse), vectors)
+
+    def parts(self) -> dict[str, Any]:
+        """Return the parts as arrays and tuples, which any release can unpickle."""
+        dense, sparse = self.stored.dense, self.stored.sparse
+        return {"dense": dense, "sparse": sparse and tuple(sparse), "vectors": self.vectors}
+
+    def multiply(self, x: Array) -> Array:
         """Return the product with a block of columns."""
-        terms = [matrix @ x for matrix in (self.dense, self.sparse) if matrix is not None]
-        if self.vectors is not None:
-            terms.append(self.vectors @ adjoint(space.xp, adjoint(space.xp, x) @ self.vectors))
-        return total(*terms) if terms else space.zeros(*x.shape)
+        if self.vectors is None:
+            return self.stored.product(x)
+        return self.stored.product(x) + self.vectors @ inner(
+            self.stored.backend.xp, self.vectors, x
+        )
 
-    def plus(self, space: Space, other: "RunningSum") -> "RunningSum":
-        xp = space.xp
-        dense = total(self.dense, other.dense)
+    def plus(self, other: "RunningSum") -> "RunningSum":
+        xp, stored = self.stored.backend.xp, self.stored.plus(other.stored)
         columns = [part for part in (self.vectors, other.vectors) if part is not None]
         vectors = xp.concat(columns, axis=1) if columns else None
         # With n/2 vectors, a product through them costs as much as one with their sum.
         if vectors is not None and 2 * vectors.shape[1] >= vectors.shape[0]:
-            dense, vectors = total(dense, vectors @ adjoint(xp, vectors)), None
-        return RunningSum(dense, total(self.sparse, other.sparse), vectors)
+            dense = total(stored.dense, vectors @ adjoint(xp, vectors))
+            return RunningSum(replace(stored, dense=dense), None)
+        return RunningSum(stored, vectors)

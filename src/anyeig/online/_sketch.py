@@ -6,7 +6,7 @@ import numpy as np
 
 from anyeig._backend import Array
 from anyeig._matrix import adjoint
-from anyeig.online._krylov import KrylovSpace
+from anyeig._partial.krylov import KrylovSpace
 from anyeig.online._space import Space
 
 # A sketch has this many rows beyond the k components, or k/4 if that is more. On flat and on
@@ -82,14 +82,14 @@ def _leading_pairs(
         return xp.maximum(values[:size], xp.full_like(values[:size], space.limits.smallest_normal))
 
     if depths := [depth for depth in effort.depths if depth * size <= MAX_FILL * order]:
-        krylov = KrylovSpace(space, multiply, start, np.random.default_rng(0))
+        krylov = KrylovSpace(space.backend, multiply, start, np.random.default_rng(0))
         for depth in depths:
-            values, coordinates = krylov.grow(depth)
+            values, coordinates = space.descending(*krylov.grow(depth * size))
             values = leading(values)
             # A Ritz value θ with residual r is short by about r²/θ.
             missed = space.squared_norm(krylov.residuals(coordinates[:, :k]) / xp.sqrt(values[:k]))
             rounding = float(space.limits.eps) * float(values[0])
             if missed / k <= effort.tolerance * float(values[-1]) + rounding:
-                return values, krylov.basis @ coordinates[:, :size]
+                return values, krylov.vectors(coordinates[:, :size])
     values, vectors = space.eigh(factor @ transposed if gram is None else gram)
     return leading(values), vectors[:, :size]

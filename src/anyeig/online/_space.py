@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import numpy as np
-from array_api_compat import device
 
-from anyeig._backend import Array, backend_of
+from anyeig._backend import Array, backend_of, device
 from anyeig._errors import LinAlgError
 from anyeig._inputs import as_operands, to_array
 from anyeig._matrix import is_complex, real
+from anyeig._partial.columns import normal, squared_norm
+from anyeig._partial.subspace import small_eigh
 
 
 class Space:
@@ -56,14 +57,10 @@ class Space:
 
     def normal(self, rng: np.random.Generator, *shape: int) -> Array:
         """Draw standard normal entries, which are the same on every backend."""
-        if not self.is_complex:
-            return self.from_host(rng.standard_normal(shape))
-        x, y = rng.standard_normal((2, *shape))
-        return self.from_host((x + 1j * y) / math.sqrt(2))
+        return normal(self.xp, rng, shape, self.zeros(0))
 
     def squared_norm(self, x: Array) -> float:
-        flat = self.xp.reshape(x, (-1,))
-        return float(real(self.xp, (self.xp.conj(flat) if self.is_complex else flat) @ flat))
+        return squared_norm(self.xp, x)
 
     def norm(self, x: Array) -> float:
         return math.sqrt(self.squared_norm(x))
@@ -86,8 +83,7 @@ class Space:
 
     def eigh(self, a: Array) -> tuple[Array, Array]:
         """Solve one matrix that is Hermitian by construction; the values descend."""
-        values, vectors = self.backend.eigh(a, vectors=True)
-        if math.isnan(float(values[0])):
-            message = "the dense solver did not converge. Rescale the stream."
-            raise LinAlgError(message, cause="no convergence")
+        return self.descending(*small_eigh(self.backend, a))
+
+    def descending(self, values: Array, vectors: Array) -> tuple[Array, Array]:
         return self.xp.flip(values, axis=0), self.xp.flip(vectors, axis=1)

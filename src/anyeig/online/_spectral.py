@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from anyeig._backend import Array
-from anyeig._matrix import adjoint, conj, hermitian_part, identity
-from anyeig.online._krylov import KrylovSpace, Product
+from anyeig._matrix import adjoint, conj, identity
+from anyeig._partial.krylov import KrylovSpace
+from anyeig._partial.storage import Product
 from anyeig.online._space import Space
 
 # Up to this order a dense solve beats Lanczos: a round took 0.8 ms at n = 48, and 1.3 ms at 49.
@@ -28,14 +29,14 @@ def leading_pair(
         return float(values[0]), vectors[:, :1]
     reached = -math.inf
     while True:
-        krylov = KrylovSpace(space, multiply, space.orthonormalize(start), rng)
+        krylov = KrylovSpace(space.backend, multiply, space.orthonormalize(start), rng)
         for depth in _depths(RESTART_DEPTH):
-            values, coordinates = krylov.grow(depth)
+            values, coordinates = space.descending(*krylov.grow(depth))
             value, top = float(values[0]), coordinates[:, :1]
             norm = max(value, -float(values[-1]))
             if space.norm(krylov.residuals(top)) <= _tolerance(space) * norm:
-                return value, krylov.basis @ top
-        start = krylov.basis @ top
+                return value, krylov.vectors(top)
+        start = krylov.vectors(top)
         if not value - reached > MIN_PROGRESS * norm:
             return value, start
         reached = value
@@ -55,18 +56,18 @@ def exponential_direction(
     if n <= MAX_DENSE_ORDER:
         values, vectors = _solve_densely(space, multiply, start)
         return direction(values, vectors, adjoint(xp, vectors) @ start)
-    krylov = KrylovSpace(space, multiply, space.orthonormalize(start), rng)
+    krylov = KrylovSpace(space.backend, multiply, space.orthonormalize(start), rng)
     for depth in _depths(n):
-        values, coordinates = krylov.grow(depth)
+        values, coordinates = space.descending(*krylov.grow(depth))
         x = direction(values, coordinates, conj(xp, coordinates[0, :])[:, None])
         if rate * space.norm(krylov.residuals(x)) <= _tolerance(space):
             break
-    return krylov.basis @ x
+    return krylov.vectors(x)
 
 
 def _solve_densely(space: Space, multiply: Product, start: Array) -> tuple[Array, Array]:
     xp = space.xp
-    return space.eigh(hermitian_part(xp, multiply(identity(xp, start[:, 0]))))
+    return space.eigh(multiply(identity(xp, start[:, 0])))
 
 
 def _depths(limit: int) -> Iterator[int]:

@@ -1,0 +1,71 @@
+"""Block Davidson: the Krylov method that takes b, a preconditioner and a warm start.
+
+The basis grows by the residuals of its Ritz pairs, which without the first two is block Lanczos. A
+restart keeps the best Ritz vectors and those of the step before (Stathopoulos and Saad 1998).
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from anyeig._backend import Array
+from anyeig._matrix import adjoint, to_basis
+from anyeig._partial.columns import inner, nonzero, safe_norms, zeros
+from anyeig._partial.goal import Goal, Ritz
+from anyeig._partial.pencil import Pencil
+from anyeig._partial.subspace import Basis, bordered, orthonormalize, small_eigh, with_products
+
+# The size of the basis before and after a restart, in blocks. On Laplacians and random matrices
+# twice as much saves under a tenth of the products.
+_DEPTH, _KEPT = 7, 2
+# Each restart adds rounding error to the stored products; after this many they are recomputed.
+_RESTARTS_TO_REFRESH = 12
+
+
+def davidson_steps(pencil: Pencil, goal: Goal, start: Array) -> Iterator[Ritz]:
+    """Yield ever better Ritz pairs, as many as the orthonormal block `start` has columns."""
+    backend, xp, m = pencil.backend, pencil.xp, start.shape[1]
+    basis = with_products(pencil, start)
+    projected, previous, restarts = adjoint(xp, start) @ basis.ax, None, itertools.count(1)
+    while True:
+        values, rotation = goal.ranked(pencil, *small_eigh(backend, projected))
+        ritz = goal.assess(pencil, values[:m], *basis.times(rotation[:, :m]))
+        yield ritz
+
+        current, size = rotation[:, :m], basis.x.shape[1]
+        if previous is not None and size + m > _DEPTH * m:
+            kept = rotation[:, : _KEPT * m]
+            previous = xp.concat([previous, zeros(xp, size - previous.shape[0], m, previous)])
+            momentum = orthonormalize(backend, previous, pencil.eps, kept)
+            kept = xp.concat([kept, momentum], axis=1)
+            basis, projected = basis.times(kept), to_basis(xp, kept, projected)
+            current = adjoint(xp, kept) @ current
+            if next(restarts) % _RESTARTS_TO_REFRESH == 0 and pencil.matvecs_left > _DEPTH * m:
+                basis = with_products(pencil, _polished(pencil, basis.x))
+                projected = adjoint(xp, basis.x) @ basis.ax
+        previous = current
+
+        directions = _directions(pencil, ritz, basis)
+        if directions.shape[1] == 0:
+            return
+        added = with_products(pencil, directions)
+        basis = basis.joined(xp, added)
+        projected = bordered(xp, projected, inner(xp, basis.x, added.ax))
+
+
+def _directions(pencil: Pencil, ritz: Ritz, basis: Basis) -> Array:
+    """Return orthonormal columns that extend the basis along the unconverged residuals."""
+    xp, room = pencil.xp, pencil.n - basis.x.shape[1]
+    count = min(room, int(xp.count_nonzero(ritz.excess > 1)))
+    if count == 0:
+        return basis.x[:, :0]
+    unconverged = xp.argsort(xp.astype(ritz.excess <= 1, xp.int8), stable=True)[:count]
+    x = xp.take(ritz.residuals, unconverged, axis=1)
+    if pencil.preconditioner is not None:
+        x = pencil.preconditioner(x)
+        x = x / nonzero(xp, safe_norms(xp, x))
+    return orthonormalize(pencil.backend, x, pencil.eps, basis.x, pencil.b, basis.bx)
+
+
+def _polished(pencil: Pencil, x: Array) -> Array:
+    """Restore orthonormality by a Newton step, which leaves each column where it is."""
+    return 1.5 * x - x @ (adjoint(pencil.xp, x) @ pencil.times_b(x) / 2)
