@@ -190,7 +190,10 @@ def test_kernels_equal_the_portable_products(host, dtype, m):
     product = products.sparse_product(host, Coordinates(a.row, a.col, a.data, a.shape))
     assert isinstance(product, FusedProduct)
     close(product(z), a @ z)
-    close(products.dense_product(host, a.toarray())(z), a @ z)
+    close(products.dense_product(host, a.toarray(), is_hermitian=False)(z), a @ z)
+    for order in "CF":
+        symmetric = (a + a.T).toarray(order=order) / 2
+        close(products.dense_product(host, symmetric, is_hermitian=True)(z), symmetric @ z)
     for steps in (1, 4):
         recurrence = Recurrence(source, 0.5, *rng.random((2, steps, m), dtype=dtype) / 8)
         close(recurrence.run(product, z, previous), recurrence.run(a.__matmul__, z, previous))

@@ -52,11 +52,11 @@ def sparse_product(backend: Backend, matrix: Coordinates) -> Product:
     return compressed.__matmul__
 
 
-def dense_product(backend: Backend, matrix: Array) -> Product:
+def dense_product(backend: Backend, matrix: Array, is_hermitian: bool) -> Product:
     if matrix.shape[-1] >= _LEAST_DENSE_ORDER and _suits_kernel(backend, matrix):
         from anyeig_backends.products.host import DenseProduct
 
-        return DenseProduct(backend, matrix)
+        return DenseProduct(backend, matrix, is_hermitian)
     return matrix.__matmul__
 
 

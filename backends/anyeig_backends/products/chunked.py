@@ -1,4 +1,4 @@
-"""A Dask matrix, which stays where it is: only narrow NumPy blocks travel to its chunks and back."""
+"""A Dask matrix, which stays in its chunks: only narrow NumPy blocks travel."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _BLOCK_SIZE = 32
 def recognise(x: Any) -> Operator:
     if x.ndim != 2 or x.shape[0] != x.shape[1]:
         raise ValueError(
-            f"a Dask matrix must be a single square one, with known chunk sizes; got shape {x.shape}"
+            f"a Dask matrix must be square, unbatched and of known shape; got shape {x.shape}"
         )
     like = np.zeros((), dtype=x.dtype)
     return Operator(lambda v: (x @ v).compute(), x.shape[0], like=like, block_size=_BLOCK_SIZE)

@@ -13,13 +13,13 @@ from anyeig_backends.cpu.kernels import blocks
 from anyeig_backends.cpu.kernels.cache_line import LINE_BYTES
 
 # To multiply one line by one entry, as measured on one AVX-512 core. Only sharing depends on them.
-_SPARSE_SECONDS, _DENSE_SECONDS = 1.5e-9, 4e-10
+_SPARSE_SECONDS, _DENSE_SECONDS = 1.5e-9, 2e-10
 # A step that takes this long repays waking threads to share its rows.
 _SHAREABLE_SECONDS = 5e-4
 # Kernels return this often, so that Ctrl-C gets in.
 _LONGEST_CALL_SECONDS = 0.05
 # From this many panels on, BLAS is the faster on a dense matrix.
-_MOST_DENSE_PANELS = 4
+_MOST_DENSE_PANELS = 8
 
 
 class SparseProduct:
@@ -43,7 +43,7 @@ class SparseProduct:
         block = as_input(self.host.to_numpy(x))
         out = np.empty_like(block)
         seconds = self.seconds * m / self.width
-        _share(self.host, blocks.sparse_multiply, (self.csr, block, out), n, 1, seconds)
+        _share(self.host, blocks.sparse_multiply, (self.csr, block, out), n, seconds)
         return self.host.from_numpy(out)
 
     def run(self, recurrence: Recurrence, z: Array, previous: Array) -> tuple[Array, Array]:
@@ -58,7 +58,7 @@ class SparseProduct:
             constants = source, recurrence.centre, gains[first:last], dampings[first:last]
             if by_rows:
                 _share(
-                    host, blocks.sparse_recur, (self.csr, *iterates, *constants), n, 1, self.seconds
+                    host, blocks.sparse_recur, (self.csr, *iterates, *constants), n, self.seconds
                 )
             else:
                 blocks.sparse_recur(self.csr, *iterates, *constants, 0, n)
@@ -73,7 +73,7 @@ class SparseProduct:
         for first in range(0, steps if whole else 0, stride):
             last = min(first + stride, steps)
             seconds = whole * (last - first) * self.seconds
-            _share(host, advance_panels, (first, last), whole, 1, seconds)
+            _share(host, advance_panels, (first, last), whole, seconds)
         for panel in range(whole, count):
             for first in range(steps):
                 advance(panel, first, first + 1, by_rows=True)
@@ -82,23 +82,31 @@ class SparseProduct:
 
 
 class DenseProduct:
-    """The product of a real symmetric matrix with narrow blocks, at the speed of reading it once."""
+    """The product of a real matrix with narrow blocks, at the speed of reading it once."""
 
-    def __init__(self, host: Host, matrix: Array) -> None:
-        self.host, self.matrix = host, matrix
+    def __init__(self, host: Host, matrix: Array, is_symmetric: bool) -> None:
+        self.host, self.matrix, self.is_symmetric = host, matrix, is_symmetric
         entries = host.to_numpy(matrix)
-        # The matrix is symmetric, so one in Fortran order needs no copy.
-        self.entries = as_input(entries.T if entries.flags.f_contiguous else entries)
+        self.entries = entries.T if is_symmetric and entries.flags.f_contiguous else entries
+        self.seconds = _DENSE_SECONDS * entries.size
 
     def __call__(self, x: Array) -> Array:
-        n, m = x.shape
-        if m == 1 or m * self.entries.itemsize > _MOST_DENSE_PANELS * LINE_BYTES:
+        (n, m), host = x.shape, self.host
+        is_narrow = m * self.entries.itemsize <= _MOST_DENSE_PANELS * LINE_BYTES
+        if m == 1 or not is_narrow or not self.entries.flags.c_contiguous:
             return self.matrix @ x
-        panels = _to_panels(self.host.to_numpy(x))
-        out = _aligned_zeros(len(panels), n + 7, panels.dtype)
-        seconds = _DENSE_SECONDS * n * n * len(panels)
-        _share(self.host, blocks.dense_multiply, (self.entries, panels, out), n, 8, seconds)
-        return self.host.from_numpy(_from_panels(out[:, :n], m))
+        panels = _to_panels(host.to_numpy(x), spare_rows=7)
+        seconds = self.seconds * len(panels)
+        count = _thread_count(host, seconds)
+        parts = _aligned_zeros(count * len(panels), n + 7, panels.dtype)
+        parts = parts.reshape(count, *panels.shape)
+        arguments = as_input(self.entries), panels, parts, self.is_symmetric
+        _share(host, blocks.dense_multiply, arguments, count, seconds)
+        return host.from_numpy(_from_panels(sum(parts[1:], parts[0])[:, :n], m))
+
+
+def _thread_count(host: Host, seconds: float) -> int:
+    return host.thread_count() if seconds > _SHAREABLE_SECONDS else 1
 
 
 def _share(
@@ -106,15 +114,13 @@ def _share(
     kernel: Callable[..., None],
     arguments: tuple[object, ...],
     count: int,
-    grain: int,
     seconds: float,
 ) -> None:
     def work(pieces: Iterator[tuple[int, int]]) -> None:
         for start, stop in pieces:
             kernel(*arguments, start, stop)
 
-    thread_count = host.thread_count() if seconds > _SHAREABLE_SECONDS else 1
-    threads.share(work, count, grain, seconds, thread_count)
+    threads.share(work, count, 1, seconds, _thread_count(host, seconds))
 
 
 def _aligned_zeros(count: int, rows: int, dtype: np.dtype) -> NDArray:
@@ -124,12 +130,12 @@ def _aligned_zeros(count: int, rows: int, dtype: np.dtype) -> NDArray:
     return raw[offset : offset + size].view(dtype).reshape(count, rows, -1)
 
 
-def _to_panels(block: NDArray) -> NDArray:
+def _to_panels(block: NDArray, spare_rows: int = 0) -> NDArray:
     rows, m = block.shape
     width = LINE_BYTES // block.itemsize
-    panels = _aligned_zeros(math.ceil(m / width), rows, block.dtype)
+    panels = _aligned_zeros(math.ceil(m / width), rows + spare_rows, block.dtype)
     for panel, first in zip(panels, range(0, m, width), strict=True):
-        panel[:, : m - first] = block[:, first : first + width]
+        panel[:rows, : m - first] = block[:, first : first + width]
     return panels
 
 

@@ -28,7 +28,7 @@ def compress(matrix: Coordinates) -> Any:
     if isinstance(matrix.values, np.ndarray):
         from scipy.sparse import coo_matrix
     else:
-        from cupyx.scipy.sparse import coo_matrix  # type: ignore[no-redef]
+        from cupyx.scipy.sparse import coo_matrix
     # The copy keeps the summing of duplicates away from the caller's arrays.
     places = (matrix.rows, matrix.columns)
     return coo_matrix((matrix.values, places), shape=matrix.shape, copy=True).tocsr()

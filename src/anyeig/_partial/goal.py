@@ -56,8 +56,9 @@ class Goal(NamedTuple):
         xp, rounding = pencil.xp, pencil.eps * pencil.norm_a
         size, limit = xp.abs(values), self.tol * pencil.norm_a
         is_nonzero = (size > _ZERO * rounding) & ((size > found) | (found <= limit))
-        resolved = select(xp, is_nonzero, _RESOLUTION * size, math.inf)
-        return xp.clip(resolved, min(ROUNDING_FLOOR * rounding, limit), limit)
+        resolved, floor = _RESOLUTION * size, ROUNDING_FLOOR * rounding
+        resolved = select(xp, resolved > floor, resolved, floor)
+        return select(xp, is_nonzero & (resolved < limit), resolved, limit)
 
     def ranked(self, pencil: Pencil, values: Array, vectors: Array) -> tuple[Array, Array]:
         """Put ascending Ritz pairs in the order wanted, and note what they show of ‖A‖."""

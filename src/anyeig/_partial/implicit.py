@@ -2,7 +2,8 @@
 
 A change of the matrices reaches the pairs only through Ȧ V and Ḃ V, so the rule takes A V and B V
 as its inputs and the library differentiates those two products. Within the span of V the formulas
-are those of `eigh`. Outside it, column j of V̇ is −(A − λⱼ B)⁺ (Ȧ − λⱼ Ḃ) vⱼ, by conjugate gradients.
+are those of `eigh`. Outside it, column j of V̇ is −(A − λⱼ B)⁺ (Ȧ − λⱼ Ḃ) vⱼ, which conjugate
+gradients find.
 """
 
 from collections.abc import Callable

@@ -36,7 +36,7 @@ def solve_iteratively(
     probe = draw(xp, rng, n, _PROBE_COLUMNS, operands.a.like)
     tolerance = asymmetry_tolerance(operands.input_eps, request.symmetrize)
     a = vet("a", operands.a, probe, tolerance)
-    b = operands.b and vet("b", operands.b, probe, tolerance)
+    b = None if operands.b is None else vet("b", operands.b, probe, tolerance)
 
     sign = -1 if request.which == "largest" else 1
     pencil = Pencil(a.terms, sign, None, None, rng, max_matvecs=request.max_matvecs)
@@ -98,4 +98,5 @@ def _tracked_product(given: Terms | None, vetted: Vetted | None, v: Array) -> Ar
     backend, parts = given.backend, [operator(v) for operator in given.operators]
     if backend.is_tracked(given.dense, given.sparse and given.sparse.values):
         parts.append(replace(given, operators=()).symmetrized().product(v))
-    return vetted.factor * total(*parts) if backend.is_tracked(*parts) else None
+    image = total(*parts)
+    return vetted.factor * image if image is not None and backend.is_tracked(image) else None

@@ -12,7 +12,8 @@ from anyeig._partial.goal import ROUNDING_FLOOR, Goal, Ritz
 from anyeig._partial.krylov import KrylovSpace
 from anyeig._partial.pencil import Pencil
 
-# The blocks kept at a restart beside the wanted pairs, and those added before the next.
+# The blocks kept at a restart beside the wanted pairs, and those added before the next. On Wigner
+# matrices of order 500 to 2000, 2 and 8 took a fifth more products and about the same CPU time.
 _SPARE_BLOCKS, _CYCLE_BLOCKS = 4, 12
 # The least of either, in columns.
 _LEAST_SPARE, _LEAST_CYCLE = 8, 32

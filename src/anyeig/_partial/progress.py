@@ -9,13 +9,13 @@ _CELLS = 30
 
 
 @contextlib.contextmanager
-def progress_bar(is_shown: bool, total: int) -> Iterator[Callable[[float], None]]:
-    """Yield a function that takes the number of problems done, with fractions."""
+def progress_bar(is_shown: bool, total: int) -> Iterator[Callable[[int, float], None]]:
+    """Yield a function that takes the number of problems done, and the fraction of the next."""
     start, shown = time.monotonic(), -1
 
-    def show(done: float) -> None:
+    def show(done: int, fraction: float = 0.0) -> None:
         nonlocal shown
-        percent = int(100 * done / total) if total else 100
+        percent = int(100 * (done + fraction) / total) if total else 100
         if is_shown and percent > shown:
             shown, bar = percent, "#" * (percent * _CELLS // 100)
             line = f"partial_eigh {percent:3d}% |{bar:{_CELLS}}| {time.monotonic() - start:.0f} s"

@@ -1,5 +1,6 @@
 """`partial_eigh`: check the options, choose a route, and gather a batch."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -117,14 +118,8 @@ def partial_eigh(
         results = []
         for done, index in enumerate(np.ndindex(operands.batch)):
             with backend.exact_arithmetic():
-                result = _solve_entry(
-                    operands,
-                    index,
-                    request,
-                    on_error,
-                    lambda part, done=done: advance_to(done + part),
-                )
-            results.append(result)
+                report = functools.partial(advance_to, done)
+                results.append(_solve_entry(operands, index, request, on_error, report))
     return _stacked(backend.xp, results, operands.batch)
 
 

@@ -38,4 +38,5 @@ def survey(pencil: Pencil, product: Product, steps: int = STEPS) -> Spectrum:
     nodes, coordinates = space.grow(min(steps, pencil.n))
     weights = pencil.xp.abs(coordinates[0, :]) ** 2
     ceiling = float(nodes[-1] + norms(pencil.xp, space.residuals(coordinates[:, -1:]))[0])
-    return Spectrum(*([float(x[i]) for i in range(space.size)] for x in (nodes, weights)), ceiling)
+    nodes, weights = ([float(x[i]) for i in range(space.size)] for x in (nodes, weights))
+    return Spectrum(nodes, weights, ceiling)

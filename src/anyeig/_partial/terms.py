@@ -11,6 +11,9 @@ from anyeig._partial.storage import Coordinates, Product
 
 # A stored matrix is read once for a cache line of each row of a block.
 _LINE_BITS = 512
+# A smaller one stays in the cache. At n = 500, 4 columns took less CPU time than 2 or 8 on a
+# Wigner matrix, and as little on a covariance matrix.
+_CACHED_ORDER, _CACHED_BLOCK_SIZE = 1000, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,7 @@ class Terms:
     sparse: Coordinates | None = None
     operators: tuple[Product, ...] = ()
     operator_block_size: int = 1
+    is_hermitian: bool = False  # known to be, so that one triangle tells all
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -38,6 +42,8 @@ class Terms:
         """How many columns are multiplied for about the price of one."""
         if self.operators:
             return self.operator_block_size
+        if self.n < _CACHED_ORDER:
+            return _CACHED_BLOCK_SIZE
         return _LINE_BITS // self.backend.xp.finfo(self.like.dtype).bits
 
     @functools.cached_property
@@ -47,7 +53,7 @@ class Terms:
 
         parts = list(self.operators)
         if self.dense is not None:
-            parts.append(products.dense_product(self.backend, self.dense))
+            parts.append(products.dense_product(self.backend, self.dense, self.is_hermitian))
         if self.sparse is not None:
             parts.append(products.sparse_product(self.backend, self.sparse))
         if not parts:
@@ -95,6 +101,7 @@ class Terms:
             None if self.sparse is None else self.sparse._replace(values=f(self.sparse.values)),
             tuple(_composed(f, operator) for operator in self.operators),
             self.operator_block_size,
+            self.is_hermitian,
         )
 
     def plus(self, other: "Terms") -> "Terms":

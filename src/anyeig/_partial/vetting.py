@@ -57,7 +57,7 @@ def vet(name: str, terms: Terms, probe: Array, tolerance: float | None) -> Vette
         if terms.operators and _asymmetry(xp, probe, image) > (tolerance or 1e-3):
             message = "is not symmetric (not Hermitian), by its products. Pass (A + Aᴴ)/2."
             raise LinAlgError(f"{name} {message}", cause="not Hermitian")
-    return Vetted(terms, factor, image)
+    return Vetted(replace(terms, is_hermitian=True), factor, image)
 
 
 def _taming_factor(size: float, bits: int) -> float:
