@@ -102,9 +102,12 @@ def _by_magnitude(xp: Any, values: Array, k: int) -> Array:
     Both ends must stay in the search, because the one that lags may hold the larger values.
     """
     size, place = values.shape[0], indices(xp, values)
-    largest = xp.argsort(-xp.abs(values), stable=True)[:k]
-    low = int(xp.count_nonzero(xp.take(values, largest) < 0))
+    order = xp.argsort(-xp.abs(values), stable=True)
+    low = int(xp.count_nonzero(xp.take(values, order[:k]) < 0))
     high = size - (k - low)
+    # Among equal values the sort may have picked inner ones, so take the ends themselves.
+    ends = xp.concat([place[:low], place[high:]])
+    largest = xp.take(ends, xp.argsort(-xp.abs(xp.take(values, ends)), stable=True))
     if high == low:
         return largest
     rest = xp.minimum(2 * (place[low:high] - low), 2 * (high - place[low:high]) - 1)

@@ -128,12 +128,8 @@ def _is_dense_better(operands: Operands, request: Request) -> bool:
     if method == "dense" or 0 in operands.batch:
         return True
     stored = [terms.dense for terms in (a, operands.b) if terms and terms.dense is not None]
-    if not all(map(a.backend.is_readable, stored)):
-        if method == "auto":
-            return True
-        raise TypeError(
-            f'method="{method}" must read values, which it cannot under vmap or a trace; use "auto"'
-        )
+    if not all(a.backend.is_readable(a.backend.detach(x)) for x in stored):
+        return method == "auto"
     is_small = a.n <= max(_SMALL_ORDER, _SMALL_BLOCKS * block_size(a, request.k))
     return method == "auto" and is_small and a.n <= request.max_matvecs
 

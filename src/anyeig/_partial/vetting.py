@@ -41,6 +41,11 @@ def vet(name: str, terms: Terms, probe: Array, tolerance: float | None) -> Vette
     xp = terms.backend.xp
     terms = terms.map(terms.backend.detach)
     image = terms.product(probe)
+    if not terms.backend.is_readable(image):
+        raise TypeError(
+            "the iterative methods must read values, which they cannot under vmap, jit or another "
+            'trace. Call partial_eigh outside it, or pass method="dense".'
+        )
     size = float(largest_entry(xp, image))
     if not math.isfinite(size):
         raise fault(name, "not finite")

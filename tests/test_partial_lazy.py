@@ -1,0 +1,115 @@
+"""The iterative solvers on JAX's immutable arrays, and on Dask's chunks and workers."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from anyeig import LinAlgError, Operator, partial_eigh
+from anyeig.online import ExponentialWeights, PerturbedLeader, StreamingPCA
+
+
+@pytest.fixture
+def jax():
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64():
+        yield jax
+
+
+@pytest.fixture
+def da():
+    return pytest.importorskip("dask.array")
+
+
+def with_spectrum(values):
+    q = np.linalg.qr(np.random.default_rng(0).standard_normal((len(values),) * 2))[0]
+    return (q * values) @ q.T
+
+
+# JAX compiles each operation for each shape, so these problems are small and quick.
+QUICK = with_spectrum([*np.linspace(0, 1e-3, 88), 1, 2])
+
+
+@pytest.mark.parametrize("method", ["krylov", "chebyshev", "fpl"])
+def test_jax_equals_numpy(jax, method):
+    found = partial_eigh(jax.numpy.asarray(QUICK), 2, method=method)
+    assert isinstance(found.eigenvectors, jax.Array)
+    np.testing.assert_allclose(found.eigenvalues, [1, 2], atol=1e-12)
+    np.testing.assert_allclose(found.eigenvectors, partial_eigh(QUICK, 2).eigenvectors, atol=1e-9)
+
+
+def test_jax_gradient_of_an_operator(jax):
+    a, c = jax.numpy.asarray(QUICK), np.cos(np.arange(180.0)).reshape(90, 2)
+
+    def loss(d, method):
+        operator = Operator(lambda x, d: a @ x + d[:, None] * x, 90, like=a, params=(d,))
+        w, v, *_ = partial_eigh(operator, 2, method=method)
+        return w.sum() + (c * v).sum()
+
+    d = jax.numpy.zeros(90)
+    np.testing.assert_allclose(jax.grad(loss)(d, "fpl"), jax.grad(loss)(d, "dense"), atol=1e-8)
+
+
+def test_jit_takes_the_dense_route(jax):
+    w = jax.jit(lambda a: partial_eigh(a, 2).eigenvalues)(QUICK)
+    np.testing.assert_allclose(w, [1, 2], atol=1e-12)
+    with pytest.raises(TypeError, match="must read values"):
+        jax.jit(lambda a: partial_eigh(a, 2, method="krylov").eigenvalues)(QUICK)
+
+
+@pytest.mark.parametrize("kind", [PerturbedLeader, ExponentialWeights])
+def test_learners_on_jax(jax, kind):
+    ours, reference = kind(90, 5, like=jax.numpy.zeros(1), scale=2), kind(90, 5, scale=2)
+    for a in (QUICK, QUICK[0]):
+        assert ours.update(jax.numpy.asarray(a)) == pytest.approx(reference.update(a), abs=1e-7)
+        ours = pickle.loads(pickle.dumps(ours))
+    assert isinstance(ours.predict(), jax.Array)
+    np.testing.assert_allclose(ours.predict(), reference.predict(), atol=1e-6)
+
+
+def test_streaming_pca_on_jax(jax):
+    x = np.random.default_rng(0).standard_normal((200, 520)) / np.arange(1, 521)
+    ours = StreamingPCA(2).partial_fit(jax.numpy.asarray(x)).components_
+    assert isinstance(ours, jax.Array)
+    np.testing.assert_allclose(ours, StreamingPCA(2).partial_fit(x).components_, atol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["auto", "chebyshev"])
+def test_dask_matrix_is_only_multiplied(da, method):
+    n, loads = 800, []
+
+    def chunk(block_info):
+        loads.append(None)
+        rows, columns = (np.arange(*span) for span in block_info[None]["array-location"])
+        return 0.5 ** np.abs(rows[:, None] - columns) / np.outer(1 + rows, 1 + columns)
+
+    a = da.map_blocks(chunk, chunks=((500, 300),) * 2, meta=np.zeros((0, 0)))
+    w, v, *_ = partial_eigh(a, 3, method=method)
+    assert len(loads) < 4 * (10 if method == "auto" else 100)
+    dense = a.compute()
+    np.testing.assert_allclose(w, np.linalg.eigvalsh(dense)[-3:], atol=1e-12)
+    np.testing.assert_allclose(dense @ v, v * w, atol=2e-10)
+
+
+def test_dask_input_is_checked(da):
+    a = da.from_array(np.diag(np.arange(300)), chunks=200)
+    np.testing.assert_allclose(partial_eigh([a, np.eye(300)], 1, method="dense").eigenvalues, 300)
+    with pytest.raises(LinAlgError, match="not symmetric"):
+        partial_eigh(da.tril(da.ones_like(a)), 1)
+    with pytest.raises(ValueError, match="unbatched"):
+        partial_eigh(a[None], 1)
+
+
+def test_shards_merge_across_dask_workers(da):
+    distributed = pytest.importorskip("distributed")
+    x = np.random.default_rng(0).standard_normal((900, 30)) / np.arange(1, 31) + 5
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with distributed.Client(**options) as client:
+        shards = [
+            client.submit(StreamingPCA(3).partial_fit, rows, workers=[worker])
+            for rows, worker in zip(np.split(x, [200]), client.nthreads(), strict=True)
+        ]
+        merged = client.submit(lambda a, b: StreamingPCA(3).merge(a).merge(b), *shards).result()
+    assert merged.n_samples_seen_ == 900
+    expected = StreamingPCA(3).partial_fit(x).components_
+    np.testing.assert_allclose(merged.components_, expected, atol=1e-10)
