@@ -74,8 +74,7 @@ def test_streaming_pca_on_jax(jax):
     np.testing.assert_allclose(ours, StreamingPCA(2).partial_fit(x).components_, atol=1e-8)
 
 
-@pytest.mark.parametrize("method", ["auto", "chebyshev"])
-def test_dask_matrix_is_only_multiplied(da, method):
+def test_dask_matrix_is_only_multiplied(da):
     n, loads = 800, []
 
     def chunk(block_info):
@@ -84,8 +83,8 @@ def test_dask_matrix_is_only_multiplied(da, method):
         return 0.5 ** np.abs(rows[:, None] - columns) / np.outer(1 + rows, 1 + columns)
 
     a = da.map_blocks(chunk, chunks=((500, 300),) * 2, meta=np.zeros((0, 0)))
-    w, v, *_ = partial_eigh(a, 3, method=method)
-    assert len(loads) < 4 * (10 if method == "auto" else 100)
+    w, v, *_ = partial_eigh(a, 3)
+    assert len(loads) < 4 * 20
     dense = a.compute()
     np.testing.assert_allclose(w, np.linalg.eigvalsh(dense)[-3:], atol=1e-12)
     np.testing.assert_allclose(dense @ v, v * w, atol=2e-10)

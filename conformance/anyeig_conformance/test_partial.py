@@ -85,8 +85,33 @@ def test_largest_in_magnitude(target, rng, method, values):
 def test_auto_iterates_on_a_large_matrix(target, rng):
     quick = with_spectrum(rng, 1 / np.arange(1, 321) ** 2)
     assert solve_and_check(target, quick, 4).n_matvecs < 200
-    # A flat spectrum makes the Krylov search hand over to the filter.
+    # A flat spectrum needs restarts, and one that is flatter still a change to the filter.
     solve_and_check(target, with_spectrum(rng, np.linspace(0, 1, 320)), 4)
+    d = np.linspace(0, 1, 5000)
+    column = target.array(d[:, None])
+    result = partial_eigh(Operator(lambda x: column * x, 5000, like=column), 2, tol=1e-7)
+    np.testing.assert_allclose(target.numpy(result.eigenvalues), d[-2:], rtol=1e-9)
+
+
+@pytest.mark.parametrize("spread", [0, 1e-11, 1e-9, 1e-7])
+def test_more_copies_than_a_narrow_block_meets(target, rng, spread):
+    values = [*np.linspace(0, 0.1, 113), 0.5, *(1 + spread * rng.random(6))]
+    solve_and_check(target, with_spectrum(rng, values), 7, method="krylov")
+
+
+def test_magnitudes_that_tie_exactly(target):
+    a = np.diag([*np.linspace(0, 0.9, 60), *np.ones(80), 1.001]).astype(np.float32)
+    solve_and_check(target, a, 5, "magnitude", method="krylov")
+
+
+def test_noisy_products_are_not_taken_for_convergence(target, rng):
+    a = with_spectrum(rng, 0.5 ** np.arange(60))
+
+    def matmat(x):
+        return target.array(a @ target.numpy(x) + 1e-7 * rng.standard_normal(x.shape))
+
+    with pytest.raises(LinAlgError, match="did not converge"):
+        partial_eigh(Operator(matmat, 60, like=target.array(a)), 1, method="krylov", max_matvecs=99)
 
 
 @pytest.mark.parametrize("method", METHODS)

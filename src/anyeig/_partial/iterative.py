@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from anyeig._backend import Array, device
+from anyeig._backend import Array, Backend, device
 from anyeig._checks import asymmetry_tolerance
 from anyeig._matrix import total
 from anyeig._partial.columns import draw, nonzero, norms, safe_norms
 from anyeig._partial.goal import Goal
 from anyeig._partial.implicit import ImplicitRule
-from anyeig._partial.operands import Operands
+from anyeig._partial.operands import Operands, gather
 from anyeig._partial.options import Request
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.perturbed_leader import follow_leaders
@@ -31,6 +32,24 @@ def solve_iteratively(
     operands: Operands, request: Request, report: Callable[[float], None]
 ) -> PartialEighResult:
     """Return the best pairs found, converged or not. Bad input raises LinAlgError."""
+    matrices = operands.a, operands.b, operands.preconditioner
+    if any(x and (x.sparse or x.operators) for x in matrices):
+        return _solve(operands, request, report)
+    # An adapter may have a faster way to run many small steps on plain arrays.
+    arrays = (*(x and x.dense for x in matrices), operands.v0)
+    options = {"input_eps": operands.input_eps, "request": request, "report": report}
+    return operands.a.backend.accelerate(_solve_arrays, *arrays, **options)
+
+
+def _solve_arrays(
+    backend: Backend, *arrays: Array, input_eps: float, **options: Any
+) -> PartialEighResult:
+    return _solve(gather(*arrays)._replace(input_eps=input_eps), **options)
+
+
+def _solve(
+    operands: Operands, request: Request, report: Callable[[float], None]
+) -> PartialEighResult:
     backend, k, n = operands.a.backend, request.k, operands.a.n
     xp, rng = backend.xp, np.random.default_rng(request.seed)
     probe = draw(xp, rng, n, _PROBE_COLUMNS, operands.a.like)

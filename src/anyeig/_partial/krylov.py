@@ -8,6 +8,9 @@ from anyeig._partial.columns import inner, squared_norm
 from anyeig._partial.storage import Product
 from anyeig._partial.subspace import bordered, orthonormal_completion, small_eigh
 
+# The basis grows by copying, so it is kept in pieces of about this many columns.
+_PIECE_COLUMNS = 16
+
 
 class KrylovSpace:
     """The span of X, AX, A²X, … for orthonormal columns X and a Hermitian A, grown on request."""
@@ -17,14 +20,14 @@ class KrylovSpace:
     ) -> None:
         self._backend, self._product, self._rng = backend, product, rng
         self.width = start.shape[1]
-        self._rows = start.mT[:0, :]  # the basis, transposed so that it grows by whole rows
+        self._pieces: list[Array] = []  # of the basis, transposed so that they grow by whole rows
         self._projected = start[:0, :0]
-        self._uncoupled = 0  # the leading columns, to which the next image is orthogonal
+        self._coupled = start.mT[:0, :]  # the rows to which the next image is not orthogonal
         self._add(start)
 
     @property
     def size(self) -> int:
-        return self._rows.shape[0]
+        return self._projected.shape[0]
 
     def grow(self, size: int) -> tuple[Array, Array]:
         """Add blocks up to `size` columns. Return the Ritz values, ascending, and coordinates."""
@@ -33,7 +36,7 @@ class KrylovSpace:
         return small_eigh(self._backend, self._projected)
 
     def vectors(self, coordinates: Array) -> Array:
-        return self._rows.mT @ coordinates
+        return (coordinates.mT @ self._backend.xp.concat(self._pieces)).mT
 
     def residuals(self, coordinates: Array) -> Array:
         """Return the part of A·`vectors(coordinates)` outside the space."""
@@ -42,26 +45,30 @@ class KrylovSpace:
     def restart(self, values: Array, coordinates: Array) -> None:
         """Keep only these Ritz pairs, and add the next block (Wu and Simon 2000)."""
         block = self._next_block()
-        self._rows, self._uncoupled = coordinates.mT @ self._rows, 0
+        self._coupled = self.vectors(coordinates).mT
+        self._pieces = [self._coupled]
         self._projected = identity(self._backend.xp, coordinates) * values
         self._add(block)
 
     def _add(self, block: Array) -> None:
-        xp, image = self._backend.xp, self._product(block)
-        self._rows = xp.concat([self._rows, block.mT], axis=0)
-        coupled = self._rows[self._uncoupled :, :].mT
-        border = inner(xp, coupled, image)
-        self._remainder = image - coupled @ border
+        xp, image, pieces = self._backend.xp, self._product(block), self._pieces
+        coupled = xp.concat([self._coupled, block.mT])
+        border = inner(xp, coupled.mT, image)
+        self._remainder = (image.mT - border.mT @ coupled).mT
         self._projected = bordered(xp, self._projected, border)
-        self._uncoupled = self.size - self.width
+        self._coupled = block.mT
+        has_room = pieces and pieces[-1].shape[0] + self.width <= _PIECE_COLUMNS
+        pieces.append(xp.concat([pieces.pop(), block.mT]) if has_room else block.mT)
 
     def _next_block(self) -> Array:
-        backend, xp, basis = self._backend, self._backend.xp, self._rows.mT
-        block = xp.linalg.qr(self._remainder)[0]
-        drift = inner(xp, basis, block)
-        block = block - basis @ drift
-        if squared_norm(xp, drift) <= epsilon(xp, block):
+        backend, xp = self._backend, self._backend.xp
+        block = unprojected = xp.linalg.qr(self._remainder)[0]
+        drift = 0.0
+        for piece in self._pieces:
+            overlap = inner(xp, piece.mT, block)
+            block, drift = block - piece.mT @ overlap, drift + squared_norm(xp, overlap)
+        if drift <= epsilon(xp, block):
             return block
         # Part of the space is invariant, so part of the remainder was rounding error or nothing.
-        block = xp.linalg.qr(self._remainder)[0]
-        return orthonormal_completion(backend, block, self.width, self._rng, basis)
+        basis = xp.concat(self._pieces).mT
+        return orthonormal_completion(backend, unprojected, self.width, self._rng, basis)

@@ -1,7 +1,7 @@
 """Thick-restart Lanczos on a narrow block: the fewest products, for a standard problem.
 
 A random block of w columns meets w copies of a repeated value, or all of them if there are fewer.
-So no copy is missing unless w values coincide, and then the search is repeated on a block of k.
+So no copy is missing unless w values coincide, and then the search is repeated on a wide block.
 """
 
 import math

@@ -15,9 +15,10 @@ from anyeig._partial.terms import Terms
 
 # Steps of a whole block before a flat residual counts as a stall.
 _GRACE_STEPS = 2000
-# Krylov steps after which "auto" turns to the filter, whose steps are cheaper, and whose block
-# can widen to take in a cluster.
-_LANCZOS_STEPS, _DAVIDSON_STEPS = 400, 30
+# Products a pair, counting at least ten pairs, after which "auto" may filter an operator instead.
+# On four grid Laplacians of 10⁴ rows, 40 took at most 1.4 times the CPU time of the best of 20, 80
+# and never, and never took up to 6 times as long.
+_KRYLOV_PRODUCTS = 40
 
 
 def block_size(terms: Terms, k: int) -> int:
@@ -54,45 +55,40 @@ def search(
 
 
 def _steps(pencil: Pencil, goal: Goal, method: str, warm: Array | None) -> Iterator[Ritz]:
-    terms = pencil.terms
+    terms, m = pencil.terms, block_size(pencil.terms, goal.k)
     is_plain = pencil.b is None and pencil.preconditioner is None
     may_filter = method == "auto" and is_plain and not goal.by_magnitude
-    m = block_size(terms, goal.k)
-    if method == "chebyshev" or (may_filter and terms.is_sparse):
-        return chebyshev_steps(pencil, goal, m, warm)
-    if is_plain and warm is None:
-        width = max(terms.block_size, min(goal.k, 2))
-        return _narrow_steps(pencil, goal, width, may_filter)
-    return _wide_steps(pencil, goal, warm, may_filter)
-
-
-def _narrow_steps(pencil: Pencil, goal: Goal, width: int, may_filter: bool) -> Iterator[Ritz]:
-    """Run Lanczos, and check its answer with products of its own."""
-    if basis_sizes(goal, width)[1] + width > pencil.n:
-        yield from _wide_steps(pencil, goal, None, may_filter)
-        return
-    spent = pencil.n_matvecs
-    for ritz in lanczos_steps(pencil, goal, full_basis(pencil, pencil.draw(width), width)):
-        if goal.error(pencil, ritz) <= 1:
-            break
-        yield ritz
-        if may_filter and pencil.n_matvecs - spent > _LANCZOS_STEPS * width:
-            yield from chebyshev_steps(pencil, goal, block_size(pencil.terms, goal.k), None)
+    if method != "chebyshev" and not (may_filter and terms.is_sparse):
+        budget = pencil.n_matvecs + _KRYLOV_PRODUCTS * max(goal.k, 10) * terms.block_size
+        is_narrow = is_plain and warm is None
+        for ritz in _narrow_steps(pencil, goal) if is_narrow else _wide_steps(pencil, goal, warm):
+            yield ritz
+            is_hard = pencil.n_matvecs > budget and goal.error(pencil, ritz) > goal.tol**-0.5
+            if may_filter and terms.operators and is_hard:
+                break
+        else:
             return
-    if may_lack_copies(pencil, goal, ritz, width):
-        yield from _wide_steps(pencil, goal, None, may_filter)
+    yield from chebyshev_steps(pencil, goal, m, warm)
+
+
+def _narrow_steps(pencil: Pencil, goal: Goal) -> Iterator[Ritz]:
+    """Run Lanczos. Davidson then checks its predicted residuals, or finds the copies it lacks."""
+    width, found = max(pencil.terms.block_size, min(goal.k, 2)), None
+    if basis_sizes(goal, width)[1] + width <= pencil.n:
+        for ritz in lanczos_steps(pencil, goal, full_basis(pencil, pencil.draw(width), width)):
+            if goal.error(pencil, ritz) > 1:
+                yield ritz
+        found = None if may_lack_copies(pencil, goal, ritz, width) else ritz.vectors
+    if found is None:
+        yield from _wide_steps(pencil, goal, None)
     else:
-        yield from davidson_steps(pencil, goal, full_basis(pencil, ritz.vectors, goal.watched))
+        yield from davidson_steps(pencil, goal, full_basis(pencil, found, goal.watched))
 
 
-def _wide_steps(pencil: Pencil, goal: Goal, warm: Array | None, may_filter: bool) -> Iterator[Ritz]:
+def _wide_steps(pencil: Pencil, goal: Goal, warm: Array | None) -> Iterator[Ritz]:
     m = block_size(pencil.terms, goal.k)
     start = full_basis(pencil, pencil.draw(m) if warm is None else warm, m)
-    for step, ritz in enumerate(davidson_steps(pencil, goal, start)):
-        yield ritz
-        if may_filter and step == _DAVIDSON_STEPS:
-            yield from chebyshev_steps(pencil, goal, m, ritz.vectors)
-            return
+    return davidson_steps(pencil, goal, start)
 
 
 def _run(

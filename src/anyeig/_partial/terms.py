@@ -9,11 +9,11 @@ from anyeig._backend import Array, Backend, device
 from anyeig._matrix import adjoint, diagonal, total
 from anyeig._partial.storage import Coordinates, Product
 
-# A stored matrix is read once for a cache line of each row of a block.
+# A dense matrix is read once for a cache line of each row of a block.
 _LINE_BITS = 512
-# A smaller one stays in the cache. At n = 500, 4 columns took less CPU time than 2 or 8 on a
-# Wigner matrix, and as little on a covariance matrix.
-_CACHED_ORDER, _CACHED_BLOCK_SIZE = 1000, 4
+# A sparse or small one costs less to read than the basis does. At n = 500, 4 columns took less CPU
+# time than 2 or 8 on a Wigner matrix, and as little on a covariance matrix.
+_CACHED_ORDER, _NARROW_BLOCK_SIZE = 1000, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +42,8 @@ class Terms:
         """How many columns are multiplied for about the price of one."""
         if self.operators:
             return self.operator_block_size
-        if self.n < _CACHED_ORDER:
-            return _CACHED_BLOCK_SIZE
+        if self.dense is None or self.n < _CACHED_ORDER:
+            return _NARROW_BLOCK_SIZE
         return _LINE_BITS // self.backend.xp.finfo(self.like.dtype).bits
 
     @functools.cached_property
