@@ -75,7 +75,7 @@ def test_streaming_pca_on_jax(jax):
 
 
 def test_dask_matrix_is_only_multiplied(da):
-    n, loads = 800, []
+    loads = []
 
     def chunk(block_info):
         loads.append(None)

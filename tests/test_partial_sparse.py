@@ -200,7 +200,7 @@ def test_kernels_equal_the_portable_products(host, dtype, m):
 
 
 def test_large_matrix_without_numba(monkeypatch):
-    monkeypatch.setattr(products, "has_numba", lambda: False)
+    monkeypatch.setattr(products, "has_fast_extra", lambda: False)
     a, values = grid(18, 18, 18)
     check(partial_eigh(a, 4, which="smallest"), a, values[:4], values[-1])
 

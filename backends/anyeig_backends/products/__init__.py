@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from anyeig._backend import Array, Backend
 from anyeig._partial.storage import Coordinates, Product
-from anyeig_backends.cpu.host import Host, has_numba
+from anyeig_backends.cpu.host import Host, has_fast_extra
 
 # Importing numba takes about half a second, which smaller problems would never win back.
 _LEAST_SPARSE_ENTRIES = 30_000
@@ -66,7 +66,7 @@ def _suits_kernel(backend: Backend, values: Array) -> TypeGuard[Host]:
         and backend.is_on_host(values)
         and not backend.is_tracked(values)
         and backend.xp.isdtype(values.dtype, "real floating")
-        and has_numba()
+        and has_fast_extra()
     )
 
 

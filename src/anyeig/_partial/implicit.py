@@ -17,7 +17,7 @@ from anyeig._partial.columns import dots, nonzero, norms, project_out, safe_norm
 from anyeig._partial.goal import Patience
 from anyeig._partial.pencil import Pencil
 from anyeig._phase import pull_phase, push_phase
-from anyeig._tie_warning import warn_if_inexact
+from anyeig._tie_warning import is_inexact, warn
 
 _GRACE_STEPS = 2000
 
@@ -55,9 +55,10 @@ class ImplicitRule:
         if v_bar is None:
             av_bar = v * w_bar
             return av_bar, -av_bar * w
-        warn_if_inexact(backend, w, v, self._error_scale(v), None, w_bar, v_bar)
         v_bar = pull_phase(xp, v, v_bar)
         g = adjoint(xp, v) @ v_bar
+        if is_inexact(backend, w, v, self._error_scale(v), None, w_bar, v_bar, g):
+            warn()
         own = None if w_bar is None else identity(xp, g) * w_bar
         change = hermitian_part(xp, total(self._inverse_gaps(w, v) * g, own))
         outside = self._solve_outside(w, v, v_bar)
