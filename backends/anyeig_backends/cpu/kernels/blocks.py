@@ -13,11 +13,11 @@ from anyeig_backends.cpu.kernels.cache_line import (
     LINE_BYTES,
     load,
     multiply_add,
+    prefetch,
     store,
     zeros,
 )
 from anyeig_backends.cpu.kernels.compiler import kernel, step
-from anyeig_backends.cpu.kernels.simd import prefetch
 
 Csr = tuple[NDArray, NDArray, NDArray]
 
@@ -84,9 +84,8 @@ def _add_tile(
     x0, x1, x2, x3 = load(x, i, 0), load(x, i + 1, 0), load(x, i + 2, 0), load(x, i + 3, 0)
     x4, x5, x6, x7 = load(x, i + 4, 0), load(x, i + 5, 0), load(x, i + 6, 0), load(x, i + 7, 0)
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(x)
-    upcoming = a.ctypes.data + uintp(ahead * a.strides[0])
     for j in range(uintp(start), uintp(stop)):
-        prefetch(upcoming + (j & uintp(7)) * uintp(a.strides[0]) + j * uintp(a.itemsize))
+        prefetch(a, uintp(ahead) + (j & uintp(7)), j)
         line = load(x, j, 0)
         s0, s1 = multiply_add(a0[j], line, s0), multiply_add(a1[j], line, s1)
         s2, s3 = multiply_add(a2[j], line, s2), multiply_add(a3[j], line, s3)

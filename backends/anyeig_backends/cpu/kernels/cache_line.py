@@ -74,3 +74,18 @@ def multiply_add(_: Any, factor: Any, line: Any, addend: Any) -> Any:
         return builder.fadd(builder.fmul(x, y, flags=("contract",)), z, flags=("contract",))
 
     return line(factor, line, addend), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """Start moving a line to the second cache. The place may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, word(0), word(2), word(1)])  # to read, level 2, data
+        return context.get_dummy_value()
+
+    return types.none(array, row, column), emit
