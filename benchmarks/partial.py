@@ -68,15 +68,16 @@ def wigner(n):
 # name: (the matrix, the numbers of pairs). Sparse ones are solved at the small end.
 CASES = {
     "grid2 100²": (lambda: grid(100, 100), (10, 50)),
-    "grid2 316²": (lambda: grid(316, 316), (10, 50)),
+    "grid2 316²": (lambda: grid(316, 316), (20,)),
     "grid3 22³": (lambda: grid(22, 22, 22), (10, 50)),
     "grid3 46³": (lambda: grid(46, 46, 46), (10, 50)),
     "neighbours 1e4": (lambda: neighbours(10_000), (10, 50)),
-    "neighbours 1e5": (lambda: neighbours(100_000), (20,)),
+    "neighbours 5e4": (lambda: neighbours(50_000), (20,)),
     "random graph 1e4": (lambda: random_graph(10_000), (10, 50)),
     "random graph 1e5": (lambda: random_graph(100_000), (20,)),
     "power law 2e4": (lambda: power_law(20_000), (20,)),
     "covariance 500, decay 0.5": (lambda: covariance(500, 0.5), (5,)),
+    "covariance 1000, decay 0.5": (lambda: covariance(1000, 0.5), (10,)),
     "covariance 2000, decay 0.5": (lambda: covariance(2000, 0.5), (1, 10, 50)),
     "covariance 2000, white": (lambda: covariance(2000, 0), (10,)),
     "covariance 5000, decay 1": (lambda: covariance(5000, 1), (10,)),
@@ -86,7 +87,7 @@ CASES = {
 }
 LARGE_CASES = {
     "grid3 100³": (lambda: grid(100, 100, 100), (10,)),
-    "grid2 1000²": (lambda: grid(1000, 1000), (10,)),
+    "random graph 1e6": (lambda: random_graph(1_000_000), (10,)),
 }
 
 

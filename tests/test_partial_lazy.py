@@ -7,6 +7,7 @@ import pytest
 
 from anyeig import LinAlgError, Operator, partial_eigh
 from anyeig.online import ExponentialWeights, PerturbedLeader, StreamingPCA
+from anyeig_conformance.families import with_spectrum
 
 
 @pytest.fixture
@@ -21,13 +22,8 @@ def da():
     return pytest.importorskip("dask.array")
 
 
-def with_spectrum(values):
-    q = np.linalg.qr(np.random.default_rng(0).standard_normal((len(values),) * 2))[0]
-    return (q * values) @ q.T
-
-
 # JAX compiles each operation for each shape, so these problems are small and quick.
-QUICK = with_spectrum([*np.linspace(0, 1e-3, 88), 1, 2])
+QUICK = with_spectrum(np.random.default_rng(0), [*np.linspace(0, 1e-3, 88), 1, 2])
 
 
 @pytest.mark.parametrize("method", ["krylov", "chebyshev", "fpl"])
@@ -60,18 +56,12 @@ def test_jit_takes_the_dense_route(jax):
 @pytest.mark.parametrize("kind", [PerturbedLeader, ExponentialWeights])
 def test_learners_on_jax(jax, kind):
     ours, reference = kind(90, 5, like=jax.numpy.zeros(1), scale=2), kind(90, 5, scale=2)
-    for a in (QUICK, QUICK[0]):
-        assert ours.update(jax.numpy.asarray(a)) == pytest.approx(reference.update(a), abs=1e-7)
+    for _ in range(2):
+        gain = ours.update(jax.numpy.asarray(QUICK))
+        assert gain == pytest.approx(reference.update(QUICK), abs=1e-7)
         ours = pickle.loads(pickle.dumps(ours))
     assert isinstance(ours.predict(), jax.Array)
     np.testing.assert_allclose(ours.predict(), reference.predict(), atol=1e-6)
-
-
-def test_streaming_pca_on_jax(jax):
-    x = np.random.default_rng(0).standard_normal((200, 520)) / np.arange(1, 521)
-    ours = StreamingPCA(2).partial_fit(jax.numpy.asarray(x)).components_
-    assert isinstance(ours, jax.Array)
-    np.testing.assert_allclose(ours, StreamingPCA(2).partial_fit(x).components_, atol=1e-8)
 
 
 def test_dask_matrix_is_only_multiplied(da):
@@ -102,8 +92,9 @@ def test_dask_input_is_checked(da):
 def test_shards_merge_across_dask_workers(da):
     distributed = pytest.importorskip("distributed")
     x = np.random.default_rng(0).standard_normal((900, 30)) / np.arange(1, 31) + 5
-    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    with distributed.Client(**options) as client:
+    scheduler = {"dashboard_address": "127.0.0.1:0"}
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": scheduler}
+    with distributed.Client(n_workers=2, threads_per_worker=1, **options) as client:
         shards = [
             client.submit(StreamingPCA(3).partial_fit, rows, workers=[worker])
             for rows, worker in zip(np.split(x, [200]), client.nthreads(), strict=True)

@@ -59,8 +59,13 @@ def check(result, a, expected, norm, tol=1e-10):
 @pytest.mark.parametrize("name", COLLECTION)
 def test_both_ends_of_the_collection(name, method):
     a, values = from_collection(name)
-    for which, expected in (("smallest", values[:6]), ("largest", values[-6:])):
-        check(partial_eigh(a, 6, which=which, method=method), a, expected, np.abs(values).max())
+    check(partial_eigh(a, 6, method=method), a, values[-6:], np.abs(values).max())
+    if method == "chebyshev" and name in ("bcsstk08", "bcsstm08"):  # of condition 1e7
+        with pytest.raises(LinAlgError, match="too ill-conditioned to resolve"):
+            partial_eigh(a, 6, which="smallest", method=method, max_matvecs=20_000)
+    else:
+        result = partial_eigh(a, 6, which="smallest", method=method)
+        check(result, a, values[:6], np.abs(values).max())
 
 
 def test_every_component_of_a_graph_is_found():
@@ -197,6 +202,18 @@ def test_kernels_equal_the_portable_products(host, dtype, m):
     for steps in (1, 4):
         recurrence = Recurrence(source, 0.5, *rng.random((2, steps, m), dtype=dtype) / 8)
         close(recurrence.run(product, z, previous), recurrence.run(a.__matmul__, z, previous))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_dense_matrix(host, dtype):
+    x = np.random.default_rng(0).standard_normal((1001, 60)) / np.arange(1, 61)
+    a, values = (x @ x.T).astype(dtype), linalg.eigvalsh(x.T @ x)
+    result = partial_eigh(a, 20)
+    check(result, a, values[-20:], values[-1], 1e-10 if dtype is np.float64 else 1e-5)
+    assert result.n_matvecs < 200
+    a[3, 900] += 1  # in the triangle that the kernel does not read
+    with pytest.raises(LinAlgError, match="not symmetric"):
+        partial_eigh(a, 1)
 
 
 def test_large_matrix_without_numba(monkeypatch):

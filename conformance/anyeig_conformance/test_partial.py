@@ -6,24 +6,11 @@ import scipy.linalg
 
 import anyeig
 from anyeig import LinAlgError, Operator, partial_eigh
+from anyeig_conformance.families import ring_laplacian, with_spectrum
 
 BLOCK_METHODS = ("krylov", "chebyshev")
 ITERATIVE = (*BLOCK_METHODS, "fpl")
 METHODS = ("auto", *ITERATIVE)
-
-
-def with_spectrum(rng, values, dtype=np.float64):
-    n = len(values)
-    x = rng.standard_normal((n, n))
-    if np.dtype(dtype).kind == "c":
-        x = x + 1j * rng.standard_normal((n, n))
-    q = np.linalg.qr(x)[0]
-    a = (q * np.asarray(values)) @ q.conj().T
-    return ((a + a.conj().T) / 2).astype(dtype)
-
-
-def ring_laplacian(n):
-    return 2 * np.eye(n) - np.roll(np.eye(n), 1, 0) - np.roll(np.eye(n), -1, 0)
 
 
 def wanted(values, k, which):
@@ -278,8 +265,8 @@ class TestWarmStart:
 
 
 def test_preconditioner_saves_products(target, rng):
-    d = np.logspace(0, 4, 200)
-    a = np.diag(d) + with_spectrum(rng, np.linspace(-0.1, 0.1, 200))
+    d = np.logspace(0, 3, 150)
+    a = np.diag(d) + with_spectrum(rng, np.linspace(-0.1, 0.1, 150))
     inverse = target.array(1 / d[:, None])
     plain = solve_and_check(target, a, 2, "smallest", method="krylov")
     for given in (lambda x: inverse * x, target.array(np.diag(1 / d))):

@@ -34,6 +34,10 @@ class Pencil:
     def matvecs_left(self) -> float:
         return self.max_matvecs - self.n_matvecs
 
+    @property
+    def is_plain(self) -> bool:
+        return self.b is None and self.preconditioner is None
+
     def a(self, x: Array) -> Array:
         """Return sign·A x, and count the product."""
         self.n_matvecs += x.shape[-1]

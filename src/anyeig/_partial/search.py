@@ -13,8 +13,9 @@ from anyeig._partial.pencil import Pencil
 from anyeig._partial.subspace import full_basis
 from anyeig._partial.terms import Terms
 
-# Steps of a whole block before a flat residual counts as a stall.
-_GRACE_STEPS = 2000
+# Steps of a whole block before a flat residual counts as a stall. Those of a sparse filter are
+# cheap, and on the mass matrix bcsstm08, 2000 gave up for two seeds of four, and 10,000 for none.
+_GRACE_STEPS, _SPARSE_GRACE_STEPS = 2000, 10_000
 # Products a pair, counting at least ten pairs, after which "auto" may filter an operator instead.
 # On four grid Laplacians of 10⁴ rows, 40 took at most 1.4 times the CPU time of the best of 20, 80
 # and never, and never took up to 6 times as long.
@@ -56,11 +57,10 @@ def search(
 
 def _steps(pencil: Pencil, goal: Goal, method: str, warm: Array | None) -> Iterator[Ritz]:
     terms, m = pencil.terms, block_size(pencil.terms, goal.k)
-    is_plain = pencil.b is None and pencil.preconditioner is None
-    may_filter = method == "auto" and is_plain and not goal.by_magnitude
+    may_filter = method == "auto" and pencil.is_plain and not goal.by_magnitude
     if method != "chebyshev" and not (may_filter and terms.is_sparse):
         budget = pencil.n_matvecs + _KRYLOV_PRODUCTS * max(goal.k, 10) * terms.block_size
-        is_narrow = is_plain and warm is None
+        is_narrow = pencil.is_plain and warm is None
         for ritz in _narrow_steps(pencil, goal) if is_narrow else _wide_steps(pencil, goal, warm):
             yield ritz
             is_hard = pencil.n_matvecs > budget and goal.error(pencil, ritz) > goal.tol**-0.5
@@ -96,7 +96,8 @@ def _run(
 ) -> Ritz:
     ritz = next(steps)
     first_error = goal.error(pencil, ritz)
-    patience = Patience(_GRACE_STEPS * block_size(pencil.terms, goal.k))
+    grace = _SPARSE_GRACE_STEPS if pencil.terms.is_sparse and pencil.is_plain else _GRACE_STEPS
+    patience = Patience(grace * block_size(pencil.terms, goal.k))
     while (error := goal.error(pencil, ritz)) > 1:
         report(1 - math.log(error) / math.log(first_error))
         has_stalled = patience.is_spent(goal.largest_open_residual(pencil, ritz), pencil.n_matvecs)
