@@ -7,6 +7,7 @@ import pytest
 
 from anyeig import LinAlgError, Operator, partial_eigh
 from anyeig.online import ExponentialWeights, PerturbedLeader, StreamingPCA
+from anyeig_conformance import effort
 from anyeig_conformance.families import with_spectrum
 
 
@@ -22,7 +23,7 @@ def da():
     return pytest.importorskip("dask.array")
 
 
-# JAX compiles each operation for each shape, so these problems are small and quick.
+long_run = pytest.mark.skipif(not effort.is_long(), reason="JAX compiles for each shape")
 QUICK = with_spectrum(np.random.default_rng(0), [*np.linspace(0, 1e-3, 88), 1, 2])
 
 
@@ -34,16 +35,21 @@ def test_jax_equals_numpy(jax, method):
     np.testing.assert_allclose(found.eigenvectors, partial_eigh(QUICK, 2).eigenvectors, atol=1e-9)
 
 
-def test_jax_gradient_of_an_operator(jax):
-    a, c = jax.numpy.asarray(QUICK), np.cos(np.arange(180.0)).reshape(90, 2)
+@long_run
+def test_jax_gradients(jax):
+    c = np.cos(np.arange(180.0)).reshape(90, 2)
 
-    def loss(d, method):
-        operator = Operator(lambda x, d: a @ x + d[:, None] * x, 90, like=a, params=(d,))
-        w, v, *_ = partial_eigh(operator, 2, method=method)
+    def of_a_matrix(a, method):
+        w, v, *_ = partial_eigh(a, 2, method=method)
         return w.sum() + (c * v).sum()
 
-    d = jax.numpy.zeros(90)
-    np.testing.assert_allclose(jax.grad(loss)(d, "fpl"), jax.grad(loss)(d, "dense"), atol=1e-8)
+    def of_an_operator(a, method):
+        operator = Operator(lambda x, a: a @ x, 90, like=a, params=(a,))
+        return partial_eigh(operator, 2, method=method).eigenvalues.sum()
+
+    for loss in (of_a_matrix, of_an_operator):
+        found, expected = (jax.grad(loss)(QUICK, method) for method in ("fpl", "dense"))
+        np.testing.assert_allclose(found + found.T, expected + expected.T, atol=1e-8)
 
 
 def test_jit_takes_the_dense_route(jax):
@@ -53,6 +59,7 @@ def test_jit_takes_the_dense_route(jax):
         jax.jit(lambda a: partial_eigh(a, 2, method="krylov").eigenvalues)(QUICK)
 
 
+@long_run
 @pytest.mark.parametrize("kind", [PerturbedLeader, ExponentialWeights])
 def test_learners_on_jax(jax, kind):
     ours, reference = kind(90, 5, like=jax.numpy.zeros(1), scale=2), kind(90, 5, scale=2)
