@@ -57,7 +57,7 @@ def dense_product(backend: Backend, matrix: Array, is_hermitian: bool) -> Produc
         from anyeig_backends.products.host import DenseProduct
 
         return DenseProduct(backend, matrix, is_hermitian)
-    return matrix.__matmul__
+    return lambda x: matrix @ x
 
 
 def _suits_kernel(backend: Backend, values: Array) -> TypeGuard[Host]:
