@@ -37,7 +37,7 @@ def test_jax_equals_numpy(jax, method):
 
 @long_run
 def test_jax_gradients(jax):
-    c = np.cos(np.arange(180.0)).reshape(90, 2)
+    a, c = jax.numpy.asarray(QUICK), np.cos(np.arange(180.0)).reshape(90, 2)
 
     def of_a_matrix(a, method):
         w, v, *_ = partial_eigh(a, 2, method=method)
@@ -48,7 +48,7 @@ def test_jax_gradients(jax):
         return partial_eigh(operator, 2, method=method).eigenvalues.sum()
 
     for loss in (of_a_matrix, of_an_operator):
-        found, expected = (jax.grad(loss)(QUICK, method) for method in ("fpl", "dense"))
+        found, expected = (jax.grad(loss)(a, method) for method in ("fpl", "dense"))
         np.testing.assert_allclose(found + found.T, expected + expected.T, atol=1e-8)
 
 
