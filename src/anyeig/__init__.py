@@ -1,5 +1,6 @@
 """Symmetric and Hermitian eigensolvers for any array library."""
 
+from anyeig import online
 from anyeig._backend import Backend
 from anyeig._dense import EighResult, Route, eigh, eigvalsh, explain
 from anyeig._eighb import eighb
@@ -19,6 +20,7 @@ from anyeig._functions.matrix_function import (
 )
 from anyeig._metric import Metric, factorize
 from anyeig._padding import pack
+from anyeig._partial import Operator, PartialEighResult, partial_eigh
 from anyeig._tie_warning import TiedEigenvaluesWarning
 
 __all__ = [
@@ -27,6 +29,8 @@ __all__ = [
     "EighResult",
     "LinAlgError",
     "Metric",
+    "Operator",
+    "PartialEighResult",
     "Route",
     "TiedEigenvaluesWarning",
     "density_matrix",
@@ -44,7 +48,9 @@ __all__ = [
     "matrix_function_jvp",
     "matrix_function_vjp",
     "nearest_psd",
+    "online",
     "pack",
+    "partial_eigh",
     "powm",
     "projector",
     "sqrtm",

@@ -1,0 +1,65 @@
+"""Operations on blocks of columns. None needs the standard's `linalg` extension."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from anyeig._backend import Array, device
+from anyeig._matrix import adjoint, conj, is_complex, real, select
+
+
+def normal(xp: Any, rng: np.random.Generator, shape: tuple[int, ...], like: Array) -> Array:
+    """Return standard normal entries. NumPy draws them, so every library gets the same ones."""
+    x: Array = rng.standard_normal(shape)
+    if is_complex(xp, like):
+        x = (x + 1j * rng.standard_normal(shape)) / math.sqrt(2)
+    if xp.finfo(like.dtype).bits == 32:  # some devices have no double precision
+        x = x.astype(np.complex64 if is_complex(xp, like) else np.float32)
+    return xp.asarray(x, dtype=like.dtype, device=device(like))
+
+
+def draw(xp: Any, rng: np.random.Generator, n: int, m: int, like: Array) -> Array:
+    """Return m random unit columns."""
+    x = normal(xp, rng, (n, m), like)
+    return x / norms(xp, x)
+
+
+def zeros(xp: Any, n: int, m: int, like: Array) -> Array:
+    return xp.zeros((n, m), dtype=like.dtype, device=device(like))
+
+
+def inner(xp: Any, basis: Array, x: Array) -> Array:
+    """Return basisᴴ x. Conjugating copies, so it is done to x, which is the narrower."""
+    return adjoint(xp, adjoint(xp, x) @ basis)
+
+
+def squared_norm(xp: Any, x: Array) -> float:
+    """Return the sum of the squared moduli of all entries."""
+    flat = xp.reshape(x, (-1,))
+    return float(real(xp, conj(xp, flat) @ flat))
+
+
+def dots(xp: Any, x: Array, y: Array) -> Array:
+    """Return the real part of xⱼᴴ yⱼ for each column j."""
+    return xp.sum(real(xp, conj(xp, x) * y), axis=-2)
+
+
+def norms(xp: Any, x: Array) -> Array:
+    return xp.sqrt(dots(xp, x, x))
+
+
+def safe_norms(xp: Any, x: Array) -> Array:
+    """Return `norms` for entries whose squares may overflow or vanish."""
+    size = nonzero(xp, xp.max(xp.abs(x), axis=-2))
+    return size * norms(xp, x / size[..., None, :])
+
+
+def nonzero(xp: Any, divisor: Array) -> Array:
+    """Replace zeros by ones, for dividing columns that are zero themselves."""
+    return select(xp, divisor != 0, divisor, 1.0)
+
+
+def project_out(xp: Any, x: Array, basis: Array, dual: Array | None = None) -> Array:
+    """Return x − basis dualᴴ x. By default the basis is its own dual."""
+    return x - basis @ inner(xp, basis if dual is None else dual, x)
