@@ -1,0 +1,89 @@
+"""Building and inverting the small block matrices that the other modules share."""
+
+from typing import Any
+
+from array_api_compat import device
+
+from anyeig._backend import Array, Backend
+from anyeig._inputs import batch_shape
+from anyeig._matrix import diagonal, identity, select
+
+
+def eye(xp: Any, like: Array, rows: int, columns: int | None = None, k: int = 0) -> Array:
+    """Return ones on the `k`-th diagonal. As a factor, it picks out a block or pads one."""
+    return xp.eye(rows, columns or rows, k=k, dtype=like.dtype, device=device(like))
+
+
+def zeros(xp: Any, like: Array, *shape: int) -> Array:
+    return xp.zeros(shape, dtype=like.dtype, device=device(like))
+
+
+def pad(xp: Any, x: Array, before: int, after: int) -> Array:
+    """Surround square matrices with rows and columns of zeros."""
+    n = x.shape[-1]
+    frame = eye(xp, x, n, before + n + after, k=before)
+    return frame.mT @ (x @ frame)
+
+
+def concat(xp: Any, matrices: list[Array], axis: int) -> Array:
+    """Join matrices along one of their last two axes, broadcasting their batch axes."""
+    batches = {tuple(x.shape[:-2]) for x in matrices}
+    if len(batches) > 1:
+        batch = batch_shape(**{str(shape): shape for shape in batches})
+        matrices = [xp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in matrices]
+    return xp.concat(matrices, axis=axis)
+
+
+def flatten(xp: Any, x: Array) -> Array:
+    """Merge the last two axes."""
+    return xp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+def inner(xp: Any, x: Array, y: Array) -> Array:
+    """Return the Frobenius inner product."""
+    return xp.sum(x * y, axis=(-2, -1))
+
+
+def times(rows: Array, matrices: Array) -> Array:
+    """Multiply each row (..., count, i) by its own matrix (..., count, i, j), or all by one."""
+    if matrices.shape[-3] == 1:
+        return rows @ matrices[..., 0, :, :]
+    return (rows[..., None, :] @ matrices)[..., 0, :]
+
+
+def sum_over(xp: Any, values: Array, count: int) -> Array:
+    """Add `count` values along the last axis, or as many copies of one."""
+    return count * values[..., 0] if values.shape[-1] == 1 else xp.sum(values, axis=-1)
+
+
+def transposed(xp: Any, matrices: Array) -> Array:
+    """Transpose for `times`. BLAS is two or three times faster if a shared factor is a copy."""
+    if matrices.shape[-3] > 1:
+        return matrices.mT
+    return xp.reshape(flatten(xp, matrices.mT), matrices.mT.shape)
+
+
+def invert(backend: Backend, x: Array, sign: int = 1) -> tuple[Array, Array]:
+    """Return inverses and ln|det|. The latter is NaN where the determinant lacks that sign."""
+    xp = backend.xp
+    actual, log_det = xp.linalg.slogdet(x)
+    valid = actual == sign
+    if not (backend.is_on_host(valid) and xp.all(valid)):
+        x = xp.where(valid[..., None, None], x, identity(xp, x))
+        log_det = select(xp, valid, log_det, xp.nan)
+    return xp.linalg.inv(x), log_det
+
+
+def apply(matrix: Array, vector: Array) -> Array:
+    return (matrix @ vector[..., None])[..., 0]
+
+
+def solve(xp: Any, matrix: Array, vector: Array) -> Array:
+    """Solve a positive definite system whose diagonal may span many orders of magnitude."""
+    unit = diagonal(xp, matrix) ** -0.5
+    scaled = matrix * outer(unit)
+    return unit * xp.linalg.solve(scaled, (unit * vector)[..., None])[..., 0]
+
+
+def outer(x: Array) -> Array:
+    return x[..., None] * x[..., None, :]

@@ -1,0 +1,182 @@
+"""Cyclic reduction of the smoother's equations: O(N) work in O(log N) array calls.
+
+A *segment* is a run of time steps with everything inside it eliminated. What remains is a
+symmetric 2n × 2n *form* on the state x that enters it and the adjoint r that leaves it, and a
+*load* on the same unknowns. Neighbours are tied by the term −rᵀx. Joining a group of segments
+eliminates the ties inside it and leaves one longer segment, and so on until few enough remain
+to solve at once.
+
+Forms have shape (..., count, 2n, 2n), or (..., 1, 2n, 2n) when all segments share one, as they
+do in a series without gaps. Loads have shape (..., count, 2n).
+"""
+
+from typing import NamedTuple
+
+from anyeig._backend import Array, Backend
+from anyeig.kalman._blocks import concat, eye, invert, pad, sum_over, times, transposed, zeros
+
+# Largest order of a group's matrix. Larger groups need fewer array calls and more arithmetic.
+# On fits of 10⁴ steps with 1 to 4 states, CPU time was flat from 16 to 48 and from 4 to 8.
+ORDER_FOR_FEW_FORMS = 32
+ORDER_FOR_MANY_FORMS = 8
+
+
+class Group:
+    """The constant matrices that join `size` segments with `n` states."""
+
+    def __init__(self, backend: Backend, like: Array, n: int, size: int) -> None:
+        self._backend, self.n, self.size = backend, n, size
+        self.xp = xp = backend.xp
+        self.order = order = 2 * n * size
+        self._places = eye(xp, like, size)[:, None, :, None]
+        whole = eye(xp, like, order)
+        self._ends = xp.concat([whole[:, :n], whole[:, order - n :]], axis=1)
+        self._inside = whole[n : order - n, :]
+        swap = eye(xp, like, 2 * n, k=n) + eye(xp, like, 2 * n, k=-n)
+        ties = self._places[1:, :, 1:, :] * swap[:, None, :]
+        self._ties = xp.reshape(ties, (order - 2 * n, order - 2 * n))
+
+    def assemble(self, forms: Array) -> Array:
+        """Put forms (..., size or 1, 2n, 2n) on the diagonal of one matrix."""
+        blocks = forms[..., None, :] * self._places
+        return self.xp.reshape(blocks, (*forms.shape[:-3], self.order, self.order))
+
+    def eliminate(self, matrix: Array) -> "Join":
+        """Eliminate all unknowns but the first x and the last r."""
+        n, stop = self.n, self.order - self.n
+        pivot = matrix[..., n:stop, n:stop] - self._ties
+        inverse, log_det = invert(self._backend, pivot, sign=(-1) ** (n * (self.size - 1)))
+        inverse = self._inside.mT @ (inverse @ self._inside)
+        border = matrix @ self._ends
+        lift = self._ends - inverse @ border
+        return Join(border.mT @ lift, lift, inverse, log_det)
+
+    def diagonal_blocks(self, matrix: Array) -> Array:
+        """Undo `assemble`, dropping what lies between the blocks."""
+        width = 2 * self.n
+        spans = [slice(start, start + width) for start in range(0, self.order, width)]
+        return self.xp.stack([matrix[..., span, span] for span in spans], axis=-3)
+
+
+class Join(NamedTuple):
+    """A group after elimination. Its unknowns are `lift @ ends + inverse @ load`."""
+
+    form: Array
+    lift: Array
+    inverse: Array
+    log_det: Array
+
+
+class Plan:
+    """How `count` segments are grouped, level by level. It holds no values, so it is reusable.
+
+    Segments left over at a level go straight to the root, which also has one for the start.
+    """
+
+    def __init__(
+        self, backend: Backend, like: Array, n: int, count: int, *, few_forms: bool
+    ) -> None:
+        largest = max(2, (ORDER_FOR_FEW_FORMS if few_forms else ORDER_FOR_MANY_FORMS) // (2 * n))
+        self.levels: list[tuple[Group, int]] = []
+        groups: dict[int, Group] = {}
+        self.left_over: list[int] = []
+        while count > largest:
+            size = min(range(largest, largest // 2, -1), key=count.__mod__)
+            if size not in groups:
+                groups[size] = Group(backend, like, n, size)
+            self.left_over.append(count % size)
+            count //= size
+            self.levels.append((groups[size], count))
+        self.top = count
+        self.root = Group(backend, like, n, 1 + count + sum(self.left_over))
+
+
+class Chain:
+    """The factorised equations of a whole series.
+
+    `start` is a form on the first r and the first x, which is where the prior enters.
+    """
+
+    def __init__(self, plan: Plan, forms: Array, start: Array) -> None:
+        self._plan = plan
+        self._xp = xp = plan.root.xp
+        self._shared = forms.shape[-3] == 1
+        self._joins: list[Join] = []
+        self.log_det: Array = 0.0
+        batch, block = forms.shape[:-3], forms.shape[-2:]
+        spare: list[Array] = []
+        for (group, n_groups), left_over in zip(plan.levels, plan.left_over, strict=True):
+            used = n_groups * group.size
+            if self._shared:
+                spare = [forms] * left_over + spare
+                members = forms[..., None, :, :]
+            else:
+                spare = [forms[..., used:, :, :], *spare] if left_over else spare
+                members = xp.reshape(forms[..., :used, :, :], (*batch, n_groups, -1, *block))
+            join = group.eliminate(group.assemble(members))
+            self.log_det = self.log_det + sum_over(xp, join.log_det, n_groups)
+            self._joins.append(join)
+            forms = join.form
+        top = [forms] * plan.top if self._shared else [forms]
+        root = plan.root
+        matrix = root.assemble(
+            xp.concat([zeros(xp, forms, *batch, 1, *block), *top, *spare], axis=-3)
+        )
+        join = root.eliminate(matrix + pad(xp, start, root.n, root.order - 3 * root.n))
+        self._root_inverse = join.inverse
+        self.start_block = join.inverse[..., root.n : 2 * root.n, root.n : 2 * root.n]
+        self.log_det = self.log_det + join.log_det
+
+    def solve(self, loads: Array, start_load: Array) -> tuple[Array, Array]:
+        """Return each segment's (x, r), and the first r, on which `start_load` (..., 1, n) acts."""
+        xp, plan, n = self._xp, self._plan, self._plan.root.n
+        batch = loads.shape[:-2]
+        grouped: list[Array] = []
+        spare: list[Array] = []
+        for (group, n_groups), join in zip(plan.levels, self._joins, strict=True):
+            used = n_groups * group.size
+            if loads.shape[-2] > used:
+                spare.insert(0, loads[..., used:, :])
+            grouped.append(xp.reshape(loads[..., :used, :], (*batch, n_groups, group.order)))
+            loads = times(grouped[-1], join.lift)
+        first = xp.concat([xp.zeros_like(start_load), start_load], axis=-1)
+        loads = concat(xp, [first, loads, *spare], axis=-2)
+        batch = loads.shape[:-2]
+        root = xp.reshape(loads, (*batch, 1, plan.root.order)) @ self._root_inverse
+        batch = root.shape[:-2]
+        root = xp.reshape(root, (*batch, plan.root.size, 2 * n))
+        taken = 1 + plan.top
+        unknowns = root[..., 1:taken, :]
+        for depth in reversed(range(len(plan.levels))):
+            (group, n_groups), join = plan.levels[depth], self._joins[depth]
+            unknowns = times(unknowns, transposed(xp, join.lift))
+            unknowns = unknowns + times(grouped.pop(), join.inverse)
+            unknowns = xp.reshape(unknowns, (*batch, n_groups * group.size, 2 * n))
+            if left_over := plan.left_over[depth]:
+                unknowns = xp.concat([unknowns, root[..., taken : taken + left_over, :]], axis=-2)
+                taken += left_over
+        return unknowns, root[..., :1, n:]
+
+    def inverse_blocks(self) -> Array:
+        """Return the derivative of `log_det` by the forms; `start_block` is that by the prior.
+
+        These are diagonal blocks of the inverse (Takahashi's recurrence). Segments that share a
+        form get the sum of theirs.
+        """
+        xp, plan, n = self._xp, self._plan, self._plan.root.n
+        root = plan.root.diagonal_blocks(self._root_inverse)
+        taken = 1 + plan.top
+        blocks = self._collect(root[..., 1:taken, :, :])
+        for depth in reversed(range(len(plan.levels))):
+            (group, n_groups), join = plan.levels[depth], self._joins[depth]
+            own = n_groups * join.inverse if self._shared else join.inverse
+            blocks = group.diagonal_blocks(join.lift @ blocks @ join.lift.mT + own)
+            blocks = xp.reshape(blocks, (*blocks.shape[:-4], -1, 2 * n, 2 * n))
+            if left_over := plan.left_over[depth]:
+                blocks = xp.concat([blocks, root[..., taken : taken + left_over, :, :]], axis=-3)
+                taken += left_over
+            blocks = self._collect(blocks)
+        return blocks
+
+    def _collect(self, blocks: Array) -> Array:
+        return self._xp.sum(blocks, axis=-3, keepdims=True) if self._shared else blocks

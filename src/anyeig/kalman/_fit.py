@@ -1,0 +1,215 @@
+"""Maximum-likelihood estimates of Q and R."""
+
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array
+from anyeig._errors import LinAlgError, check_choice, first_failure, label
+from anyeig._matrix import epsilon
+from anyeig.kalman._gain import steady_gain
+from anyeig.kalman._maximize import maximize, maximize_thoroughly
+from anyeig.kalman._model import Model, as_model, check_count
+from anyeig.kalman._newton import settle
+from anyeig.kalman._objective import Objective
+from anyeig.kalman._parameters import Parameters
+from anyeig.kalman._series import Series
+from anyeig.kalman._smoother import is_degenerate
+from anyeig.kalman._uncertainty import standard_errors, undetermined
+
+# One start missed the highest maximum on 3 of 540 random systems of up to 200 steps, and on none
+# of 85 with 2000 steps. With many parameters, the further starts would cost too much.
+SHORT_SERIES, FEW_PARAMETERS = 1000, 30
+
+
+class NoiseFit(NamedTuple):
+    """The result of `fit_noise`. Arrays have the batch shape in front.
+
+    Attributes
+    ----------
+    q, r : array
+        The estimates: symmetric, positive semidefinite, and possibly singular.
+    log_likelihood : array
+        `kalman.log_likelihood` at the estimates.
+    q_error, r_error : array
+        Asymptotic standard error of each entry. Infinite where the data do not determine the
+        entry, and zero where the structure fixes it.
+    gain : array, shape (..., n, p)
+        The steady-state gain K of the update x ← x + K (y − C x). The predictor's gain is A K.
+    identifiable : array of bool
+        False if other Q and R of the same structure give the outputs the same distribution.
+        The estimates are then one of many.
+    n_evaluations : int
+        How many times the likelihood and its derivatives were evaluated.
+    """
+
+    q: Array
+    r: Array
+    log_likelihood: Array
+    q_error: Array
+    r_error: Array
+    gain: Array
+    identifiable: Array
+    n_evaluations: int
+
+
+def fit_noise(
+    y: Any,
+    a: Any,
+    c: Any,
+    *,
+    structure: str = "full",
+    g: Any = None,
+    inputs: Any = None,
+    b: Any = None,
+    d: Any = None,
+    multistart: bool | None = None,
+    tol: float = 1e-6,
+    max_iterations: int = 200,
+) -> NoiseFit:
+    """Estimate the noise covariances of a known linear system from its outputs.
+
+    The model is
+
+        x[t+1] = A x[t] + B u[t] + G w[t],    w ~ N(0, Q)
+        y[t]   = C x[t] + D u[t] + v[t],      v ~ N(0, R)
+
+    The first state is stationary with mean zero if A is stable, and exactly diffuse otherwise.
+    No starting guess is needed. Time and memory are O(N).
+
+    Parameters
+    ----------
+    y : array, shape (..., N, p) or (N,)
+        The outputs. NaN marks a missing value. Each series of a batch gets its own estimates.
+    a, c : array, shapes (..., n, n) and (..., p, n)
+        The dynamics.
+    structure : {"full", "diagonal"}
+        Whether Q and R may have entries off the diagonal.
+    g : array, shape (..., n, m), optional
+        The noise-shaping matrix G, which makes Q m × m. By default the identity.
+    inputs : array, shape (..., N, k) or (N,), optional
+        Known inputs u. They need `b`, `d` or both.
+    b, d : array, shapes (..., n, k) and (..., p, k), optional
+        How the inputs enter the state and the outputs.
+    multistart : bool, optional
+        Whether to climb from several starts and keep the highest maximum. By default, it does
+        so for up to 1000 values a series and 30 parameters.
+    tol : float
+        Stop when the log-likelihood is expected to rise by less than this.
+    max_iterations : int
+        Raise if that takes more steps than this.
+
+    Returns
+    -------
+    NoiseFit
+        Check its `identifiable` before interpreting `q` and `r`. It carries no derivatives.
+
+    Raises
+    ------
+    ValueError
+        If the shapes do not fit together, or there are too few samples.
+    LinAlgError
+        If the likelihood has no maximum, or the iteration does not converge. In the second
+        case the error's `result` holds the fit that was reached.
+
+    References
+    ----------
+    M. A. Zagrobelny and J. B. Rawlings (2014) pose the problem over semidefinite Q and R.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from anyeig import kalman
+    >>> rng = np.random.default_rng(0)
+    >>> y = np.cumsum(rng.normal(0, 1, 20_000)) + rng.normal(0, 2, 20_000)
+    >>> fit = kalman.fit_noise(y, 1.0, 1.0)
+    >>> fit.q.round(1), fit.r.round(1)
+    (array([[1.]]), array([[4.]]))
+    """
+    check_choice("structure", structure, ("full", "diagonal"))
+    max_iterations = check_count("max_iterations", max_iterations, 1)
+    check_choice("multistart", multistart, (None, True, False))
+    if not tol > 0:
+        raise ValueError(f"tol must be positive; got {tol!r}")
+    model = as_model(y=y, a=a, c=c, g=g, inputs=inputs, b=b, d=d).constant()
+    with model.backend.exact_arithmetic():
+        return _fit(model, structure == "full", multistart, tol, max_iterations)
+
+
+def _fit(
+    model: Model, full: bool, multistart: bool | None, tol: float, max_iterations: int
+) -> NoiseFit:
+    backend, xp = model.backend, model.backend.xp
+    series = Series(model)
+    space = Parameters(backend, model.a, (model.g.shape[-1], series.p), full)
+    _check_sample_size(series, space, model.batch)
+    # Noise smaller than the rounding of y itself is no evidence of noise.
+    resolution = 4 * epsilon(xp, model.y) * xp.max(xp.abs(model.y.mT), axis=-1) / series.output_unit
+
+    objective = Objective(series, space, len(model.batch))
+    guess = xp.broadcast_to(space.identity, (*model.batch, space.count))
+    first = objective.at(guess, center=True)
+    _check_bounded(series, ~xp.isfinite(first.value))
+    if multistart is None:
+        multistart = series.n_steps * series.p <= SHORT_SERIES and space.count <= FEW_PARAMETERS
+    climb = (maximize_thoroughly if multistart else maximize)(objective, first, tol, max_iterations)
+    optimum = settle(space, climb.point, tol)
+
+    q, r = space.split(space.matrix(optimum.parameters))
+    noise = series.noise(q, r)
+    _check_bounded(series, is_degenerate(series, noise, resolution**2))
+    flat = undetermined(objective, first)
+    q_error, r_error = space.split(standard_errors(objective, optimum, flat))
+    gain = (
+        steady_gain(series, noise) * series.state_unit[..., None] / series.output_unit[..., None, :]
+    )
+    values = (
+        q * series.q_unit,
+        r * series.r_unit,
+        optimum.value,
+        q_error * series.q_unit,
+        r_error * series.r_unit,
+        gain,
+    )
+    q, r, value, q_error, r_error, gain = (xp.astype(x, model.dtype) for x in values)
+    result = NoiseFit(
+        q, r, value, q_error, r_error, gain, ~xp.any(flat, axis=-1), climb.evaluations
+    )
+    index = first_failure(backend, ~(climb.remaining <= tol))
+    if index is not None:
+        raise LinAlgError(
+            f"the fit of {label('y', index)} did not converge in {climb.evaluations - 1} "
+            f"iterations: its log-likelihood may still rise by {float(climb.remaining[index]):.1e}. "
+            'Raise max_iterations or tol, or fit fewer parameters with structure="diagonal" or g.',
+            index,
+            "no convergence",
+            result,
+        )
+    return result
+
+
+def _check_sample_size(series: Series, space: Parameters, batch: tuple[int, ...]) -> None:
+    backend, xp = series.backend, series.xp
+    index = first_failure(backend, series.counts == 0)
+    if index is not None:
+        raise ValueError(
+            f"output {index[-1]} of {label('y', index[:-1])} is NaN throughout. "
+            "Drop it, and its row of c."
+        )
+    freedom = xp.broadcast_to(series.freedom, batch)
+    index = first_failure(backend, freedom <= space.count)
+    if index is not None:
+        raise ValueError(
+            f"{label('y', index)} has too few samples: {space.count} parameters need more than "
+            f"the {int(freedom[index])} values that are observed and not used up by a diffuse start"
+        )
+
+
+def _check_bounded(series: Series, unbounded: Array) -> None:
+    index = first_failure(series.backend, unbounded)
+    if index is not None:
+        raise LinAlgError(
+            f"the likelihood of {label('y', index)} has no maximum: the model predicts some "
+            "combination of its outputs exactly. Drop outputs that are constant or that repeat "
+            "others, or use a longer series.",
+            index,
+            "unbounded likelihood",
+        )

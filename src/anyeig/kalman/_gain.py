@@ -1,0 +1,32 @@
+"""The steady state of the filter, as the limit of ever longer segments."""
+
+from anyeig._backend import Array
+from anyeig._matrix import diagonal, epsilon, identity
+from anyeig.kalman._blocks import inner, pad
+from anyeig.kalman._chain import Group
+from anyeig.kalman._series import Noise, Series
+from anyeig.kalman._smoother import state_shift
+from anyeig.kalman._steps import Steps
+
+GROUP_SIZE = 8
+# 8¹¹ steps. Only a filter with a pole on the unit circle has not forgotten its start by then.
+MAX_LEVELS = 11
+
+
+def steady_gain(series: Series, noise: Noise) -> Array:
+    """Return P Cᵀ (C P Cᵀ + R)⁻¹ in standard units, P being the error of the predicted state."""
+    xp, n = series.xp, series.n
+    eps = epsilon(xp, noise.step)
+    # An unstable state that no noise reaches would get no gain, and the filter would diverge.
+    trace = identity(xp, series.a) * (eps * diagonal(xp, noise.step)[..., None, :n] + eps**2)
+    noise = Noise(noise.step + pad(xp, trace, 0, series.p), noise.start)
+    shift = state_shift(series, noise)
+    form = Steps(series.backend, series.dynamics, noise.step, shift, None).forms
+    group = Group(series.backend, form, n, GROUP_SIZE)
+    for _ in range(MAX_LEVELS):
+        memory = form[..., n:, :n]
+        if xp.all(inner(xp, memory, memory) < eps):
+            break
+        form = group.eliminate(group.assemble(form)).form[..., None, :, :]
+    cross = series.c @ (form[..., 0, n:, n:] + shift)
+    return xp.linalg.solve(cross @ series.c.mT + noise.step[..., n:, n:], cross).mT

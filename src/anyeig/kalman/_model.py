@@ -1,0 +1,144 @@
+"""Check a state-space model and its data, and bring them to standard shapes."""
+
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array, Backend
+from anyeig._errors import LinAlgError, first_failure, label
+from anyeig._inputs import as_operands, batch_shape, check_square
+from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, is_complex, select
+from anyeig.kalman._blocks import eye, inner
+
+# A covariance may be this far from symmetric and semidefinite, relative to its size. That admits
+# single-precision rounding and the steps of a finite-difference check, but no typing mistake.
+COVARIANCE_SLACK = 1e-4
+
+
+class Model(NamedTuple):
+    """x[t+1] = A x[t] + drive[t] + G w[t] and y[t] = C x[t] + v[t], in double precision."""
+
+    backend: Backend
+    dtype: Any  # of the results
+    eps: float  # of A as it was given
+    batch: tuple[int, ...]
+    a: Array
+    c: Array
+    g: Array
+    q: Array | None
+    r: Array | None
+    y: Array | None  # less the inputs' direct effect, and zero where missing
+    observed: Array | None  # None if nothing is missing
+    drive: Array | None
+
+    def constant(self) -> "Model":
+        """Return the model without derivatives, for code that branches on its values."""
+        arrays = {name: getattr(self, name) for name in ("a", "c", "g", "y", "drive")}
+        arrays = {name: x for name, x in arrays.items() if x is not None}
+        if not all(map(self.backend.is_readable, arrays.values())):
+            raise TypeError("fit_noise cannot run under vmap or a compiler. Pass y as a batch.")
+        return self._replace(**{name: self.backend.detach(x) for name, x in arrays.items()})
+
+
+def as_model(**named: Any) -> Model:
+    """Check whichever of y, a, c, q, r, g, inputs, b and d are given."""
+    backend, arrays, _ = as_operands(**named)
+    xp = backend.xp
+    given = {name: x for name, x in zip(named, arrays, strict=True) if x is not None}
+    for name in named.keys() - given.keys() - {"g", "inputs", "b", "d"}:
+        raise TypeError(f"{name} must be an array or a number; got None")
+    dtype = given["a"].dtype
+    if is_complex(xp, given["a"]):
+        raise TypeError("the model and its data must be real; got complex numbers")
+    eps = epsilon(xp, as_operands(a=named["a"]).arrays[0])
+    # The likelihood sums N terms and is compared to 1e-3, which single precision cannot do.
+    given = {name: xp.astype(x, xp.float64, copy=False) for name, x in given.items()}
+    given = _as_matrices(xp, given)
+    batch = batch_shape(**{name: tuple(x.shape[:-2]) for name, x in given.items()})
+    for name, x in given.items():
+        _check_finite(backend, name, x)
+    q, r = (_as_covariance(backend, name, given[name]) if name in given else None for name in "qr")
+    a, y, observed = given["a"], given.get("y"), None
+    if "d" in given:
+        y = y - given["inputs"] @ given["d"].mT
+    if y is not None:
+        missing = xp.isnan(y)
+        if not backend.is_readable(missing) or xp.any(missing):
+            y, observed = select(xp, ~missing, y), ~missing
+    drive = given["inputs"] @ given["b"].mT if "b" in given else None
+    g = given["g"] if "g" in given else identity(xp, a)
+    return Model(backend, dtype, eps, batch, a, given["c"], g, q, r, y, observed, drive)
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    """Return a whole number that is at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}")
+    return int(value)
+
+
+def _as_matrices(xp: Any, given: dict[str, Array]) -> dict[str, Array]:
+    """Promote numbers and vectors to matrices, and check that the sizes fit together."""
+    if ("inputs" in given) != ("b" in given or "d" in given):
+        raise ValueError("inputs must come with b or d, the matrices that they act through")
+    result = {}
+    for name, x in given.items():
+        if x.ndim == 1 and name in ("q", "r"):
+            x = x * eye(xp, x, x.shape[0])
+        elif x.ndim < 2:
+            x = xp.reshape(x, (1, -1) if name in ("a", "c") else (-1, 1))
+        if 0 in x.shape[-2:]:
+            raise ValueError(f"{name} is empty: its shape is {tuple(given[name].shape)}")
+        result[name] = x
+    check_square("a", result["a"])
+    n, p = result["a"].shape[-1], result["c"].shape[-2]
+    noises = result["g"].shape[-1] if "g" in result else n
+    m = result["inputs"].shape[-1] if "inputs" in result else 0
+    steps = result["y"].shape[-2] if "y" in result else 0
+    expected = {
+        "c": ((p, n), f"(..., p, {n}), with a column for each state"),
+        "y": ((steps, p), f"(..., N, {p}), with a column for each row of c"),
+        "g": ((n, noises), f"(..., {n}, m), with a row for each state"),
+        "q": ((noises, noises), f"(..., {noises}, {noises})"),
+        "r": ((p, p), f"(..., {p}, {p})"),
+        "inputs": ((steps, m), f"(..., {steps}, m), with a row for each row of y"),
+        "b": ((n, m), f"(..., {n}, {m}): states by inputs"),
+        "d": ((p, m), f"(..., {p}, {m}): outputs by inputs"),
+    }
+    for name, (shape, description) in expected.items():
+        if name in result and tuple(result[name].shape[-2:]) != shape:
+            raise ValueError(
+                f"{name} must have shape {description}; got {tuple(given[name].shape)}"
+            )
+    return result
+
+
+def _check_finite(backend: Backend, name: str, x: Array) -> None:
+    xp = backend.xp
+    bad = xp.isinf(x) if name == "y" else ~xp.isfinite(x)
+    index = first_failure(backend, xp.any(bad, axis=(-2, -1)))
+    if index is not None:
+        message = f"{label(name, index)} is not finite. Only y may have gaps, marked by NaN."
+        raise LinAlgError(message, index, "not finite")
+
+
+def _as_covariance(backend: Backend, name: str, x: Array) -> Array:
+    xp = backend.xp
+    if backend.is_readable(x):
+        # Each variable is judged in its own units, unless its variance is next to nothing.
+        plain = backend.detach(x)
+        variances = xp.abs(diagonal(xp, plain))
+        scale = xp.sqrt(variances + COVARIANCE_SLACK * xp.max(variances, axis=-1, keepdims=True))
+        scale = select(xp, scale > 0, scale, 1.0)
+        plain = plain / scale[..., None, :] / scale[..., None]
+        skew = plain - plain.mT
+        lowest = backend.eigh(hermitian_part(xp, plain), vectors=False)[0][..., 0]
+        for cause, failed in (
+            ("not symmetric", inner(xp, skew, skew) > COVARIANCE_SLACK),
+            ("not positive semidefinite", lowest < -COVARIANCE_SLACK),
+        ):
+            index = first_failure(backend, failed)
+            if index is not None:
+                message = f"{label(name, index)} is {cause}, so it is not a covariance matrix."
+                raise LinAlgError(message, index, cause)
+    return hermitian_part(xp, x)

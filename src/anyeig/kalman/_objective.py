@@ -1,0 +1,75 @@
+"""The log-likelihood of a series as a function of the free parameters of Q and R."""
+
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array
+from anyeig._matrix import diagonal, identity, select
+from anyeig.kalman._blocks import flatten
+from anyeig.kalman._parameters import Parameters
+from anyeig.kalman._series import Noise, Series
+from anyeig.kalman._smoother import Smoother, gaussian_log_density
+
+# Rounding leaves the information off by up to about 1e-13 of its diagonal.
+RIDGE = 1e-11
+
+
+class Point(NamedTuple):
+    """Parameters, and the log-likelihood around them. Derivatives are along the rows of `axes`.
+
+    Near a singular Q the information spans more than double precision can hold, unless the
+    axes follow Q's eigenvectors.
+    """
+
+    parameters: Array
+    value: Array
+    axes: Array
+    score: Array
+    information: Array
+
+
+class Objective:
+    """Evaluates a batch of series, each at its own parameters."""
+
+    def __init__(self, series: Series, space: Parameters, batch_rank: int) -> None:
+        self.series, self.space = series, space
+        xp = series.xp
+        basis = xp.reshape(space.basis, (space.count, *[1] * batch_rank, space.order, space.order))
+        noises = series.noise(*space.split(basis))
+        self._noise_rows = [xp.moveaxis(flatten(xp, x), 0, -2) for x in noises]
+
+    def noise(self, rows: Array) -> Noise:
+        """Return the noise of parameter vectors (..., count, k), with `count` as first axis."""
+        xp, n = self.series.xp, self.series.n
+        step, start = (xp.moveaxis(rows @ x, -2, 0) for x in self._noise_rows)
+        order = n + self.series.p
+        return Noise(
+            xp.reshape(step, (*step.shape[:-1], order, order)),
+            xp.reshape(start, (*start.shape[:-1], n, n)),
+        )
+
+    def at(self, parameters: Array, *, center: bool = False) -> Point:
+        """Evaluate at the best multiple of `parameters`, which has a closed form."""
+        series, xp = self.series, self.series.xp
+        axes = self.space.principal_axes(parameters)
+        step, start = self.noise(xp.concat([parameters[..., None, :], axes], axis=-2))
+        smoother = Smoother(series, Noise(step[0, ...], start[0, ...]))
+        directions = Noise(step[1:, ...], start[1:, ...])
+        if center:
+            series.center(smoother.states)
+        scale = smoother.squares / series.freedom
+        log_det = smoother.log_det + series.freedom * xp.log(scale) + series.log_jacobian
+        value = gaussian_log_density(series.n_observed, log_det, series.freedom)
+        seen, expected = smoother.score_terms(directions)
+        score = xp.moveaxis((seen / scale - expected) / (2 * scale), 0, -1)
+        information = smoother.information(directions) / scale[..., None, None] ** 3
+        value = select(
+            xp, xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1)), value, xp.nan
+        )
+        return Point(parameters * scale[..., None], value, axes, score, information)
+
+
+def definite_information(xp: Any, point: Point) -> Array:
+    """Return the information with a ridge, since it is singular in an unidentifiable model."""
+    own = xp.abs(diagonal(xp, point.information))
+    floor = 100 / xp.sum(point.parameters**2, axis=-1, keepdims=True)  # for a state never seen
+    return point.information + identity(xp, own) * (RIDGE * (own + floor))[..., None, :]

@@ -1,0 +1,160 @@
+"""A series with its known dynamics, in units that make every output and state of order one."""
+
+import math
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array
+from anyeig._matrix import diagonal, hermitian_part, identity, recompose, select
+from anyeig.kalman._blocks import concat, eye, outer, pad, zeros
+from anyeig.kalman._chain import Chain, Plan
+from anyeig.kalman._model import Model
+from anyeig.kalman._start import gramian, stability
+from anyeig.kalman._steps import Steps
+
+# A direction of the first state is unseen if the outputs explain less than this share of its
+# variance. Where the share is exactly zero, rounding left below 1e-14 in 10⁶ steps.
+UNSEEN = 1e-12
+# Nothing is unseen if the observability Gramian, whose diagonal is one, is this far from singular.
+PLAINLY_OBSERVABLE = 1e-6
+# Up to this many series, an array call costs more than the arithmetic of a large group.
+SMALL_BATCH = 4
+
+
+class Noise(NamedTuple):
+    """Covariances of one step's (G w, v), and of the first state. Both are linear in (Q, R)."""
+
+    step: Array
+    start: Array
+
+
+class Series:
+    """All that the likelihood needs apart from Q and R.
+
+    Attributes
+    ----------
+    output_unit, state_unit, q_unit, r_unit : the standard units, in the caller's.
+    dynamics : A above C.
+    sources : (−drive, y) for each step.
+    start_source : minus the mean of the first state.
+    counts, n_observed : how many values each output has, and their sum.
+    freedom : what a diffuse start leaves of `n_observed`.
+    log_jacobian : what the change of units took from ln det P.
+    """
+
+    def __init__(self, model: Model, burn_in: int | None = None) -> None:
+        self.backend = backend = model.backend
+        self.xp = xp = backend.xp
+        self.n_steps, self.p = model.y.shape[-2:]
+        self.n = n = model.a.shape[-1]
+
+        self.output_unit = _output_unit(xp, backend.detach(model.y), model.observed)
+        c = model.c / self.output_unit[..., None]
+        # A unit of each state moves the outputs by one, within n steps.
+        effects = backend.detach(gramian(xp, model.a.mT, c.mT @ c, min(n, self.n_steps)))
+        self.state_unit = xp.sqrt(_reciprocal(xp, diagonal(xp, effects)))
+        self._observability = effects * outer(self.state_unit)
+        g = model.g / self.state_unit[..., None]
+        noise_unit = _reciprocal(xp, xp.max(xp.abs(backend.detach(g)), axis=-2))
+        self.q_unit, self.r_unit = outer(noise_unit), outer(self.output_unit)
+
+        self.a = model.a * self.state_unit[..., None, :] / self.state_unit[..., None]
+        self.c = c * self.state_unit[..., None, :]
+        self._g = g * noise_unit[..., None, :]
+        self.dynamics = concat(xp, [self.a, self.c], axis=-2)
+        outputs = eye(xp, c, self.p, n + self.p, k=n) / self.output_unit[..., None]
+        self.sources = model.y @ outputs
+        if model.drive is not None:
+            states = eye(xp, c, n, n + self.p) / self.state_unit[..., None]
+            self.sources = self.sources - model.drive @ states
+        self.start_source = zeros(xp, c, 1, n)
+
+        self.observed = None if model.observed is None else xp.astype(model.observed, c.dtype)
+        counts = self.n_steps if self.observed is None else xp.sum(self.observed, axis=-2)
+        self.counts = counts * xp.ones_like(self.output_unit)
+        self.n_observed = self.freedom = xp.sum(self.counts, axis=-1)
+        self.log_jacobian = 2 * xp.sum(self.counts * xp.log(self.output_unit), axis=-1)
+        few_forms = self.observed is None and math.prod(model.batch) <= SMALL_BATCH
+        self.plan = Plan(backend, c, n, self.n_steps, few_forms=few_forms)
+
+        if burn_in is None:
+            stable, self._n_terms = stability(backend, model.a, model.eps)
+        else:
+            stable, self._n_terms = xp.ones_like(model.a[..., 0, 0], dtype=xp.bool), burn_in
+        self._proper = stable[..., None, None]
+        self._flat_prior: Array = None
+        if not backend.is_readable(stable) or not xp.all(stable):
+            self._make_diffuse(~stable)
+        if backend.is_readable(stable) and not xp.any(stable):
+            self._n_terms = 0
+
+    def noise(self, q: Array, r: Array) -> Noise:
+        """Return the noise for Q and R in standard units."""
+        xp = self.xp
+        shaped = self._g @ q @ self._g.mT
+        step = pad(xp, shaped, 0, self.p) + pad(xp, r, self.n, 0)
+        start = gramian(xp, select(xp, self._proper, self.a), shaped, self._n_terms)
+        return Noise(step, select(xp, self._proper, start))
+
+    def prior(self, covariance: Array) -> Array:
+        """Return the chain's start: the first state has this covariance, unless it is diffuse."""
+        form = pad(self.xp, covariance, 0, self.n)
+        if self._flat_prior is None:
+            return form
+        return self.xp.where(self._proper, form, self._flat_prior)
+
+    def center(self, states: Array) -> None:
+        """Measure the states from a path near them. The likelihood stays the same.
+
+        A series far from zero otherwise leaves rounding errors that change with Q and R.
+        """
+        xp = self.xp
+        following = xp.roll(states, -1, axis=-2) @ eye(xp, states, self.n, self.n + self.p)
+        self.sources = self.sources + (following - states @ self.dynamics.mT)
+        self.start_source = self.start_source + states[..., :1, :]
+
+    def _make_diffuse(self, diffuse: Array) -> None:
+        xp, n = self.xp, self.n
+        unit, unseen = identity(xp, self.a), self._unseen()
+        # A flat prior cancels the tie between the first r and x. Unseen states need a proper one.
+        tie = eye(xp, unit, 2 * n, k=n)
+        self._flat_prior = tie + tie.mT + pad(xp, unit, 0, n) - pad(xp, unseen, n, 0)
+        # It is the limit of κI in the caller's units of the state, not in ours.
+        seen = unit - unseen
+        volume = xp.linalg.slogdet(seen @ (seen / self.state_unit[..., None] ** 2) + unseen)[1]
+        self.log_jacobian = self.log_jacobian + select(xp, diffuse, volume)
+        self.freedom = self.n_observed - select(xp, diffuse, xp.round(xp.linalg.trace(seen)))
+
+    def _unseen(self) -> Array:
+        """Return the projector on the directions of the first state that no output reveals."""
+        xp, backend, n = self.xp, self.backend, self.n
+        unit = identity(xp, self.a)
+        if self.observed is None and backend.is_readable(self._observability):
+            factor = backend.cholesky(self._observability - PLAINLY_OBSERVABLE * unit)
+            if xp.all(xp.isfinite(factor)):
+                return xp.zeros_like(unit)
+        # Under unit noise and a unit prior, the start block is the variance that is explained.
+        noise = eye(xp, unit, n + self.p)
+        steps = Steps(backend, backend.detach(self.dynamics), noise, unit, self.observed)
+        chain = Chain(self.plan, steps.forms, zeros(xp, unit, 2 * n, 2 * n))
+        values, vectors = backend.eigh(hermitian_part(xp, chain.start_block), vectors=True)
+        return recompose(xp, vectors, xp.astype(values < UNSEEN, unit.dtype))
+
+
+def _reciprocal(xp: Any, x: Array) -> Array:
+    return 1 / select(xp, x > 0, x, 1.0)
+
+
+def _output_unit(xp: Any, y: Array, observed: Array | None) -> Array:
+    """Return the mean size of each output's steps, or failing that of its values."""
+    steps = (y - xp.roll(y, -1, axis=-2))[..., :-1, :]
+    if observed is not None:
+        steps = select(xp, (observed & xp.roll(observed, -1, axis=-2))[..., :-1, :], steps)
+    step, value = _mean_size(xp, steps), _mean_size(xp, y)
+    return xp.where(step > 0, step, select(xp, value > 0, value, 1.0))
+
+
+def _mean_size(xp: Any, x: Array) -> Array:
+    """Average the sizes that are not zero over time."""
+    sizes = xp.abs(x)
+    ones = xp.ones_like(x[..., :, 0])[..., None, :]  # a product is faster than a strided sum
+    return ((ones @ sizes) * _reciprocal(xp, ones @ xp.sign(sizes)))[..., 0, :]

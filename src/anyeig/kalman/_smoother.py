@@ -1,0 +1,100 @@
+"""The exact likelihood of a series, its score and its information, in O(N)."""
+
+import math
+
+from anyeig._backend import Array
+from anyeig._matrix import diagonal, identity
+from anyeig.kalman._blocks import flatten, inner, sum_over
+from anyeig.kalman._chain import Chain
+from anyeig.kalman._series import Noise, Series
+from anyeig.kalman._start import gramian
+from anyeig.kalman._steps import Steps
+
+# Directions are solved together until their sources hold this many numbers. That bounds the
+# memory; CPU time was flat from 2e4 to 1e5, and higher at 5e5.
+BLOCK_ELEMENTS = 50_000
+
+# Outputs whose noises are this close to perfectly correlated leave two or three digits.
+DEGENERATE = 1e-13
+
+
+class Smoother:
+    """A series smoothed under one noise model.
+
+    Attributes
+    ----------
+    log_det, squares : ln det P and Yᵀ P⁻¹ Y, in standard units. NaN if P is singular.
+    states : a path that is close to the smoothed states.
+    """
+
+    def __init__(self, series: Series, noise: Noise) -> None:
+        self._series = series
+        xp, n = series.xp, series.n
+        shift = state_shift(series, noise)
+        self._steps = steps = Steps(
+            series.backend, series.dynamics, noise.step, shift, series.observed
+        )
+        self._chain = Chain(series.plan, steps.forms, series.prior(noise.start - shift))
+        self.log_det = self._chain.log_det + sum_over(xp, steps.log_det, series.n_steps)
+
+        unknowns, self._first = self._chain.solve(steps.loads(series.sources), series.start_source)
+        self.states = unknowns[..., :n]
+        self._adjoints = steps.adjoints(unknowns, series.sources)
+        self._products = Noise(self._adjoints.mT @ self._adjoints, self._first.mT @ self._first)
+        # As a sum of squared disturbances, this has no cancellation.
+        self.squares = self._along(noise, self._products)
+
+    def score_terms(self, directions: Noise) -> tuple[Array, Array]:
+        """Return Yᵀ P⁻¹ Ṗ P⁻¹ Y and tr(P⁻¹ Ṗ). The score is half their difference."""
+        step = self._steps.adjoint_variance(self._chain.inverse_blocks(), self._series.n_steps)
+        variances = Noise(step, self._chain.start_block)
+        return self._along(directions, self._products), self._along(directions, variances)
+
+    def information(self, directions: Noise) -> Array:
+        """Return ½ Yᵀ P⁻¹ Ṗᵢ P⁻¹ Ṗⱼ P⁻¹ Y, for directions stacked along the first axis.
+
+        This is the average of the observed and the expected information (the AI matrix of
+        REML). It is semidefinite, and a row costs one solve with the factors at hand.
+        """
+        xp, steps = self._series.xp, self._steps
+        count = directions.step.shape[0]
+        together = max(1, BLOCK_ELEMENTS // math.prod(self._adjoints.shape))
+        step_products, start_products = [], []
+        for begin in range(0, count, together):
+            block = slice(begin, min(begin + together, count))
+            sources = self._adjoints @ directions.step[block, ...]
+            start_source = self._first @ directions.start[block, ...]
+            unknowns, first = self._chain.solve(steps.loads(sources), start_source)
+            step_products.append(self._adjoints.mT @ steps.adjoints(unknowns, sources))
+            start_products.append(self._first.mT @ first)
+        rows = [
+            xp.moveaxis(flatten(xp, xp.concat(products)), 0, -2)
+            @ xp.moveaxis(flatten(xp, direction), 0, -1)
+            for products, direction in zip((step_products, start_products), directions, strict=True)
+        ]
+        twice = rows[0] + rows[1]
+        return (twice + twice.mT) / 4
+
+    def _along(self, noise: Noise, moments: Noise) -> Array:
+        xp = self._series.xp
+        return inner(xp, noise.step, moments.step) + inner(xp, noise.start, moments.start)
+
+
+def state_shift(series: Series, noise: Noise) -> Array:
+    """Return Π, the noise that n steps leave in the state: by then it has reached the outputs."""
+    n = series.n
+    shift = gramian(series.xp, series.a, noise.step[..., :n, :n], n)
+    return series.backend.detach(shift)
+
+
+def is_degenerate(series: Series, noise: Noise, floor: Array | float = 0.0) -> Array:
+    """Tell where some combination of the outputs has no noise, or a variance below `floor`."""
+    xp, backend, n = series.xp, series.backend, series.n
+    spread = series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
+    spread = backend.detach(spread)
+    least = identity(xp, spread) * (DEGENERATE * diagonal(xp, spread) + floor)[..., None, :]
+    return ~xp.all(xp.isfinite(backend.cholesky(spread - least)), axis=(-2, -1))
+
+
+def gaussian_log_density(count: Array, log_det: Array, squares: Array) -> Array:
+    return -(count * math.log(2 * math.pi) + log_det + squares) / 2

@@ -1,0 +1,63 @@
+"""One time step as a segment of the chain.
+
+The smoother makes this function of the states x and their adjoints s = (r, u) stationary:
+
+    Σ  ½ sᵀ Ω s + sᵀ [A; C] x[t] − rᵀ x[t+1] − sᵀ source[t],      Ω = cov(G w, v)
+
+There, u is P⁻¹ Y. Eliminating u would need R⁻¹, which a singular R lacks. So a covariance Π is
+moved from each state into the noise of the step that follows it. That changes no output, and
+the matrix to invert becomes C Π Cᵀ + R.
+"""
+
+from anyeig._backend import Array, Backend
+from anyeig._matrix import identity
+from anyeig.kalman._blocks import concat, eye, invert, outer, pad, times, transposed
+
+
+class Steps:
+    """The time steps of a series, with u eliminated.
+
+    Attributes
+    ----------
+    forms : one for all steps if nothing is missing, or else one for each.
+    log_det : ln det of each form's pivot.
+    """
+
+    def __init__(
+        self, backend: Backend, dynamics: Array, noise: Array, shift: Array, observed: Array | None
+    ) -> None:
+        self._xp = xp = backend.xp
+        self._n = n = dynamics.shape[-1]
+        p = dynamics.shape[-2] - n
+        noise = noise + dynamics @ shift @ dynamics.mT - pad(xp, shift, 0, p)
+        border = concat(xp, [dynamics, noise[..., :n]], axis=-1)[..., None, :, :]
+        pivot = noise[..., None, n:, n:]
+        if observed is None:
+            precision, self.log_det = invert(backend, pivot)
+        else:
+            both = outer(observed)
+            precision, self.log_det = invert(
+                backend, pivot * both + identity(xp, pivot) * (1 - both)
+            )
+            precision = precision * both
+        state_rows, output_rows = border[..., :n, :], border[..., n:, :]
+        weights = precision @ output_rows
+        pick_r = eye(xp, noise, n, 2 * n, k=n)
+        above = dynamics[..., None, :n, :].mT @ pick_r
+        self.forms = concat(xp, [above, state_rows], axis=-2) - output_rows.mT @ weights
+        # s = lift @ (x, r) + precision @ source
+        self._lift = concat(xp, [pick_r, -weights], axis=-2)
+        self._precision = pad(xp, precision, n, 0)
+
+    def loads(self, sources: Array) -> Array:
+        return times(sources, self._lift)
+
+    def adjoints(self, unknowns: Array, sources: Array) -> Array:
+        """Return each step's s from its (x, r)."""
+        return times(unknowns, transposed(self._xp, self._lift)) + times(sources, self._precision)
+
+    def adjoint_variance(self, blocks: Array, n_steps: int) -> Array:
+        """Return the sum of var(s) over the steps, from the chain's inverse blocks."""
+        repeats = n_steps // blocks.shape[-3]
+        each = self._lift @ blocks @ self._lift.mT + repeats * self._precision
+        return self._xp.sum(each, axis=-3)
