@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from array_api_compat import device
-
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Backend, device
 from anyeig._inputs import batch_shape
 from anyeig._matrix import diagonal, identity, select
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from array_api_compat import device
-
-from anyeig._backend import Array
+from anyeig._backend import Array, device
 from anyeig._errors import LinAlgError, first_failure, label
 from anyeig._matrix import hermitian_part, identity, select
 from anyeig.kalman._blocks import concat, zeros

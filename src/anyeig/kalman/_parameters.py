@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from array_api_compat import device
-
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Backend, device
 from anyeig._matrix import identity, recompose
 from anyeig.kalman._blocks import flatten, pad
 
