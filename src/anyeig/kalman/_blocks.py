@@ -42,22 +42,8 @@ def inner(xp: Any, x: Array, y: Array) -> Array:
     return xp.sum(x * y, axis=(-2, -1))
 
 
-def times(rows: Array, matrices: Array) -> Array:
-    """Multiply each row (..., count, i) by its own matrix (..., count, i, j), or all by one."""
-    if matrices.shape[-3] == 1:
-        return rows @ matrices[..., 0, :, :]
-    return (rows[..., None, :] @ matrices)[..., 0, :]
-
-
-def sum_over(xp: Any, values: Array, count: int) -> Array:
-    """Add `count` values along the last axis, or as many copies of one."""
-    return count * values[..., 0] if values.shape[-1] == 1 else xp.sum(values, axis=-1)
-
-
 def transposed(xp: Any, matrices: Array) -> Array:
-    """Transpose for `times`. BLAS is two or three times faster if a shared factor is a copy."""
-    if matrices.shape[-3] > 1:
-        return matrices.mT
+    """Return the transposes as a copy: BLAS is much slower with a view as its small factor."""
     return xp.reshape(flatten(xp, matrices.mT), matrices.mT.shape)
 
 

@@ -6,14 +6,17 @@ symmetric 2n × 2n *form* on the state x that enters it and the adjoint r that l
 eliminates the ties inside it and leaves one longer segment, and so on until few enough remain
 to solve at once.
 
-Forms have shape (..., count, 2n, 2n), or (..., 1, 2n, 2n) when all segments share one, as they
-do in a series without gaps. Loads have shape (..., count, 2n).
+Loads have shape (..., count, 2n). Forms are kept in a table (..., rows, 2n, 2n), whose rows the
+segments share where their gaps are the same.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from anyeig._backend import Array, Backend
-from anyeig.kalman._blocks import concat, eye, invert, pad, sum_over, times, transposed, zeros
+from anyeig.kalman._blocks import concat, eye, invert, pad, transposed, zeros
+from anyeig.kalman._sharing import Sharing
 
 # Largest order of a group's matrix. Larger groups need fewer array calls and more arithmetic.
 # On fits of 10⁴ steps with 1 to 4 states, CPU time was flat from 16 to 48 and from 4 to 8.
@@ -67,28 +70,32 @@ class Join(NamedTuple):
     log_det: Array
 
 
+class Level(NamedTuple):
+    """One round of joins. `parts` is explained at `Sharing.grouped`."""
+
+    group: Group
+    groups: Sharing
+    parts: Sharing
+    left_over: int
+
+
 class Plan:
-    """How `count` segments are grouped, level by level. It holds no values, so it is reusable.
+    """How the steps are grouped, level by level. It does not depend on Q or R, so it is reusable.
 
     Segments left over at a level go straight to the root, which also has one for the start.
     """
 
-    def __init__(
-        self, backend: Backend, like: Array, n: int, count: int, *, few_forms: bool
-    ) -> None:
+    def __init__(self, backend: Backend, n: int, steps: Sharing, *, few_forms: bool) -> None:
         largest = max(2, (ORDER_FOR_FEW_FORMS if few_forms else ORDER_FOR_MANY_FORMS) // (2 * n))
-        self.levels: list[tuple[Group, int]] = []
-        groups: dict[int, Group] = {}
-        self.left_over: list[int] = []
-        while count > largest:
+        group_of = functools.cache(lambda size: Group(backend, steps.repeats, n, size))
+        self.levels: list[Level] = []
+        segments = steps
+        while (count := segments.count) > largest:
             size = min(range(largest, largest // 2, -1), key=count.__mod__)
-            if size not in groups:
-                groups[size] = Group(backend, like, n, size)
-            self.left_over.append(count % size)
-            count //= size
-            self.levels.append((groups[size], count))
-        self.top = count
-        self.root = Group(backend, like, n, 1 + count + sum(self.left_over))
+            segments, parts = segments.grouped(size)
+            self.levels.append(Level(group_of(size), segments, parts, count % size))
+        self.top = segments
+        self.root = group_of(1 + count + sum(level.left_over for level in self.levels))
 
 
 class Chain:
@@ -100,28 +107,24 @@ class Chain:
     def __init__(self, plan: Plan, forms: Array, start: Array) -> None:
         self._plan = plan
         self._xp = xp = plan.root.xp
-        self._shared = forms.shape[-3] == 1
         self._joins: list[Join] = []
         self.log_det: Array = 0.0
         batch, block = forms.shape[:-3], forms.shape[-2:]
         spare: list[Array] = []
-        for (group, n_groups), left_over in zip(plan.levels, plan.left_over, strict=True):
-            used = n_groups * group.size
-            if self._shared:
-                spare = [forms] * left_over + spare
-                members = forms[..., None, :, :]
-            else:
-                spare = [forms[..., used:, :, :], *spare] if left_over else spare
-                members = xp.reshape(forms[..., :used, :, :], (*batch, n_groups, -1, *block))
-            join = group.eliminate(group.assemble(members))
-            self.log_det = self.log_det + sum_over(xp, join.log_det, n_groups)
+        for group, groups, parts, left_over in plan.levels:
+            members = parts.expand(forms)
+            if left_over:
+                spare.insert(0, members[..., -left_over:, :, :])
+                members = members[..., :-left_over, :, :]
+            rows = parts.count // group.size
+            join = group.eliminate(
+                group.assemble(xp.reshape(members, (*batch, rows, group.size, *block)))
+            )
+            self.log_det = self.log_det + groups.total(join.log_det)
             self._joins.append(join)
             forms = join.form
-        top = [forms] * plan.top if self._shared else [forms]
-        root = plan.root
-        matrix = root.assemble(
-            xp.concat([zeros(xp, forms, *batch, 1, *block), *top, *spare], axis=-3)
-        )
+        root, empty = plan.root, zeros(xp, forms, *batch, 1, *block)
+        matrix = root.assemble(xp.concat([empty, plan.top.expand(forms), *spare], axis=-3))
         join = root.eliminate(matrix + pad(xp, start, root.n, root.order - 3 * root.n))
         self._root_inverse = join.inverse
         self.start_block = join.inverse[..., root.n : 2 * root.n, root.n : 2 * root.n]
@@ -133,26 +136,24 @@ class Chain:
         batch = loads.shape[:-2]
         grouped: list[Array] = []
         spare: list[Array] = []
-        for (group, n_groups), join in zip(plan.levels, self._joins, strict=True):
-            used = n_groups * group.size
-            if loads.shape[-2] > used:
-                spare.insert(0, loads[..., used:, :])
-            grouped.append(xp.reshape(loads[..., :used, :], (*batch, n_groups, group.order)))
-            loads = times(grouped[-1], join.lift)
+        for (group, groups, _, left_over), join in zip(plan.levels, self._joins, strict=True):
+            if left_over:
+                spare.insert(0, loads[..., -left_over:, :])
+                loads = loads[..., :-left_over, :]
+            grouped.append(xp.reshape(loads, (*batch, groups.count, group.order)))
+            loads = groups.times(grouped[-1], join.lift)
         first = xp.concat([xp.zeros_like(start_load), start_load], axis=-1)
         loads = concat(xp, [first, loads, *spare], axis=-2)
-        batch = loads.shape[:-2]
-        root = xp.reshape(loads, (*batch, 1, plan.root.order)) @ self._root_inverse
+        root = xp.reshape(loads, (*loads.shape[:-2], 1, plan.root.order)) @ self._root_inverse
         batch = root.shape[:-2]
         root = xp.reshape(root, (*batch, plan.root.size, 2 * n))
-        taken = 1 + plan.top
+        taken = 1 + plan.top.count
         unknowns = root[..., 1:taken, :]
-        for depth in reversed(range(len(plan.levels))):
-            (group, n_groups), join = plan.levels[depth], self._joins[depth]
-            unknowns = times(unknowns, transposed(xp, join.lift))
-            unknowns = unknowns + times(grouped.pop(), join.inverse)
-            unknowns = xp.reshape(unknowns, (*batch, n_groups * group.size, 2 * n))
-            if left_over := plan.left_over[depth]:
+        for (group, groups, _, left_over), join in self._downwards():
+            unknowns = groups.times(unknowns, transposed(xp, join.lift))
+            unknowns = unknowns + groups.times(grouped.pop(), join.inverse)
+            unknowns = xp.reshape(unknowns, (*batch, groups.count * group.size, 2 * n))
+            if left_over:
                 unknowns = xp.concat([unknowns, root[..., taken : taken + left_over, :]], axis=-2)
                 taken += left_over
         return unknowns, root[..., :1, n:]
@@ -165,18 +166,17 @@ class Chain:
         """
         xp, plan, n = self._xp, self._plan, self._plan.root.n
         root = plan.root.diagonal_blocks(self._root_inverse)
-        taken = 1 + plan.top
-        blocks = self._collect(root[..., 1:taken, :, :])
-        for depth in reversed(range(len(plan.levels))):
-            (group, n_groups), join = plan.levels[depth], self._joins[depth]
-            own = n_groups * join.inverse if self._shared else join.inverse
+        taken = 1 + plan.top.count
+        blocks = plan.top.collect(root[..., 1:taken, :, :])
+        for (group, groups, parts, left_over), join in self._downwards():
+            own = groups.repeats[:, None, None] * join.inverse
             blocks = group.diagonal_blocks(join.lift @ blocks @ join.lift.mT + own)
-            blocks = xp.reshape(blocks, (*blocks.shape[:-4], -1, 2 * n, 2 * n))
-            if left_over := plan.left_over[depth]:
+            blocks = xp.reshape(blocks, (*blocks.shape[:-4], parts.count - left_over, 2 * n, 2 * n))
+            if left_over:
                 blocks = xp.concat([blocks, root[..., taken : taken + left_over, :, :]], axis=-3)
                 taken += left_over
-            blocks = self._collect(blocks)
+            blocks = parts.collect(blocks)
         return blocks
 
-    def _collect(self, blocks: Array) -> Array:
-        return self._xp.sum(blocks, axis=-3, keepdims=True) if self._shared else blocks
+    def _downwards(self) -> Iterator[tuple[Level, Join]]:
+        return zip(reversed(self._plan.levels), reversed(self._joins), strict=True)

@@ -5,6 +5,7 @@ from anyeig._matrix import diagonal, epsilon, identity
 from anyeig.kalman._blocks import inner, pad
 from anyeig.kalman._chain import Group
 from anyeig.kalman._series import Noise, Series
+from anyeig.kalman._sharing import Alike
 from anyeig.kalman._smoother import state_shift
 from anyeig.kalman._steps import Steps
 
@@ -21,7 +22,7 @@ def steady_gain(series: Series, noise: Noise) -> Array:
     trace = identity(xp, series.a) * (eps * diagonal(xp, noise.step)[..., None, :n] + eps**2)
     noise = Noise(noise.step + pad(xp, trace, 0, series.p), noise.start)
     shift = state_shift(series, noise)
-    form = Steps(series.backend, series.dynamics, noise.step, shift, None).forms
+    form = Steps(series.backend, series.dynamics, noise.step, shift, Alike(xp, shift, 1), None).forms
     group = Group(series.backend, form, n, GROUP_SIZE)
     for _ in range(MAX_LEVELS):
         memory = form[..., n:, :n]

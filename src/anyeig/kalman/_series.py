@@ -8,6 +8,7 @@ from anyeig._matrix import diagonal, hermitian_part, identity, recompose, select
 from anyeig.kalman._blocks import concat, eye, outer, pad, zeros
 from anyeig.kalman._chain import Chain, Plan
 from anyeig.kalman._model import Model
+from anyeig.kalman._sharing import share_steps
 from anyeig.kalman._start import gramian, stability
 from anyeig.kalman._steps import Steps
 
@@ -36,6 +37,7 @@ class Series:
     dynamics : A above C.
     sources : (−drive, y) for each step.
     start_source : minus the mean of the first state.
+    sharing, observed : which steps have the same gaps, and the table of those (see `Steps`).
     counts, n_observed : how many values each output has, and their sum.
     freedom : what a diffuse start leaves of `n_observed`.
     log_jacobian : what the change of units took from ln det P.
@@ -68,13 +70,15 @@ class Series:
             self.sources = self.sources - model.drive @ states
         self.start_source = zeros(xp, c, 1, n)
 
-        self.observed = None if model.observed is None else xp.astype(model.observed, c.dtype)
-        counts = self.n_steps if self.observed is None else xp.sum(self.observed, axis=-2)
+        observed = None if model.observed is None else xp.astype(model.observed, c.dtype)
+        self.sharing = share_steps(backend, c, observed, self.n_steps)
+        self.observed = None if observed is None else self.sharing.compress(observed)
+        counts = self.n_steps if observed is None else self.sharing.total(self.observed.mT)
         self.counts = counts * xp.ones_like(self.output_unit)
         self.n_observed = self.freedom = xp.sum(self.counts, axis=-1)
         self.log_jacobian = 2 * xp.sum(self.counts * xp.log(self.output_unit), axis=-1)
         few_forms = self.observed is None and math.prod(model.batch) <= SMALL_BATCH
-        self.plan = Plan(backend, c, n, self.n_steps, few_forms=few_forms)
+        self.plan = Plan(backend, n, self.sharing, few_forms=few_forms)
 
         if burn_in is None:
             stable, self._n_terms = stability(backend, model.a, model.eps)
@@ -134,7 +138,7 @@ class Series:
                 return xp.zeros_like(unit)
         # Under unit noise and a unit prior, the start block is the variance that is explained.
         noise = eye(xp, unit, n + self.p)
-        steps = Steps(backend, backend.detach(self.dynamics), noise, unit, self.observed)
+        steps = Steps(backend, backend.detach(self.dynamics), noise, unit, self.sharing, self.observed)
         chain = Chain(self.plan, steps.forms, zeros(xp, unit, 2 * n, 2 * n))
         values, vectors = backend.eigh(hermitian_part(xp, chain.start_block), vectors=True)
         return recompose(xp, vectors, xp.astype(values < UNSEEN, unit.dtype))

@@ -4,7 +4,7 @@ import math
 
 from anyeig._backend import Array
 from anyeig._matrix import diagonal, identity
-from anyeig.kalman._blocks import flatten, inner, sum_over
+from anyeig.kalman._blocks import flatten, inner
 from anyeig.kalman._chain import Chain
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._start import gramian
@@ -29,13 +29,13 @@ class Smoother:
 
     def __init__(self, series: Series, noise: Noise) -> None:
         self._series = series
-        xp, n = series.xp, series.n
+        n = series.n
         shift = state_shift(series, noise)
         self._steps = steps = Steps(
-            series.backend, series.dynamics, noise.step, shift, series.observed
+            series.backend, series.dynamics, noise.step, shift, series.sharing, series.observed
         )
         self._chain = Chain(series.plan, steps.forms, series.prior(noise.start - shift))
-        self.log_det = self._chain.log_det + sum_over(xp, steps.log_det, series.n_steps)
+        self.log_det = self._chain.log_det + steps.log_det
 
         unknowns, self._first = self._chain.solve(steps.loads(series.sources), series.start_source)
         self.states = unknowns[..., :n]
@@ -46,7 +46,7 @@ class Smoother:
 
     def score_terms(self, directions: Noise) -> tuple[Array, Array]:
         """Return Yᵀ P⁻¹ Ṗ P⁻¹ Y and tr(P⁻¹ Ṗ). The score is half their difference."""
-        step = self._steps.adjoint_variance(self._chain.inverse_blocks(), self._series.n_steps)
+        step = self._steps.adjoint_variance(self._chain.inverse_blocks())
         variances = Noise(step, self._chain.start_block)
         return self._along(directions, self._products), self._along(directions, variances)
 

@@ -11,21 +11,31 @@ the matrix to invert becomes C Π Cᵀ + R.
 
 from anyeig._backend import Array, Backend
 from anyeig._matrix import identity
-from anyeig.kalman._blocks import concat, eye, invert, outer, pad, times, transposed
+from anyeig.kalman._blocks import concat, eye, invert, outer, pad, transposed
+from anyeig.kalman._sharing import Sharing
 
 
 class Steps:
     """The time steps of a series, with u eliminated.
 
+    `observed` has a row of zeros and ones for each row of `sharing`; None means all ones.
+
     Attributes
     ----------
-    forms : one for all steps if nothing is missing, or else one for each.
-    log_det : ln det of each form's pivot.
+    forms : the table of the steps' forms.
+    log_det : the sum of ln det of their pivots.
     """
 
     def __init__(
-        self, backend: Backend, dynamics: Array, noise: Array, shift: Array, observed: Array | None
+        self,
+        backend: Backend,
+        dynamics: Array,
+        noise: Array,
+        shift: Array,
+        sharing: Sharing,
+        observed: Array | None,
     ) -> None:
+        self._sharing = sharing
         self._xp = xp = backend.xp
         self._n = n = dynamics.shape[-1]
         p = dynamics.shape[-2] - n
@@ -33,13 +43,14 @@ class Steps:
         border = concat(xp, [dynamics, noise[..., :n]], axis=-1)[..., None, :, :]
         pivot = noise[..., None, n:, n:]
         if observed is None:
-            precision, self.log_det = invert(backend, pivot)
+            precision, log_det = invert(backend, pivot)
         else:
             both = outer(observed)
-            precision, self.log_det = invert(
+            precision, log_det = invert(
                 backend, pivot * both + identity(xp, pivot) * (1 - both)
             )
             precision = precision * both
+        self.log_det = sharing.total(log_det)
         state_rows, output_rows = border[..., :n, :], border[..., n:, :]
         weights = precision @ output_rows
         pick_r = eye(xp, noise, n, 2 * n, k=n)
@@ -50,14 +61,14 @@ class Steps:
         self._precision = pad(xp, precision, n, 0)
 
     def loads(self, sources: Array) -> Array:
-        return times(sources, self._lift)
+        return self._sharing.times(sources, self._lift)
 
     def adjoints(self, unknowns: Array, sources: Array) -> Array:
         """Return each step's s from its (x, r)."""
+        times = self._sharing.times
         return times(unknowns, transposed(self._xp, self._lift)) + times(sources, self._precision)
 
-    def adjoint_variance(self, blocks: Array, n_steps: int) -> Array:
+    def adjoint_variance(self, blocks: Array) -> Array:
         """Return the sum of var(s) over the steps, from the chain's inverse blocks."""
-        repeats = n_steps // blocks.shape[-3]
-        each = self._lift @ blocks @ self._lift.mT + repeats * self._precision
-        return self._xp.sum(each, axis=-3)
+        own = self._sharing.repeats[:, None, None] * self._precision
+        return self._xp.sum(self._lift @ blocks @ self._lift.mT + own, axis=-3)
