@@ -14,7 +14,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Backend, device
 from anyeig.kalman._blocks import concat, eye, invert, pad, transposed, zeros
 from anyeig.kalman._sharing import Sharing
 
@@ -37,6 +37,8 @@ class Group:
         self._inside = whole[n : order - n, :]
         swap = eye(xp, like, 2 * n, k=n) + eye(xp, like, 2 * n, k=-n)
         ties = self._places[1:, :, 1:, :] * swap[:, None, :]
+        rows = xp.arange(order, device=device(like))
+        self._diagonal = rows * size + rows // (2 * n)
         self._ties = xp.reshape(ties, (order - 2 * n, order - 2 * n))
 
     def assemble(self, forms: Array) -> Array:
@@ -56,9 +58,9 @@ class Group:
 
     def diagonal_blocks(self, matrix: Array) -> Array:
         """Undo `assemble`, dropping what lies between the blocks."""
-        width = 2 * self.n
-        spans = [slice(start, start + width) for start in range(0, self.order, width)]
-        return self.xp.stack([matrix[..., span, span] for span in spans], axis=-3)
+        xp, batch, width = self.xp, matrix.shape[:-2], 2 * self.n
+        pieces = xp.reshape(matrix, (*batch, self.order * self.size, width))
+        return xp.reshape(xp.take(pieces, self._diagonal, axis=-2), (*batch, self.size, width, width))
 
 
 class Join(NamedTuple):

@@ -10,6 +10,8 @@ from anyeig.kalman._covariance import forced_response, stacked_covariance
 from anyeig.kalman._model import Model
 from anyeig.kalman._smoother import gaussian_log_density
 
+FPL_TOLERANCE = 1e-10
+
 
 def dense_log_likelihood(model: Model, burn_in: int | None, method: str) -> Array:
     """Return the log-likelihood, or NaN where P is singular."""
@@ -48,6 +50,13 @@ def _by_eigh(backend: Backend, matrix: Array, y: Array) -> tuple[Array, Array]:
     return _in_eigenbasis(backend, matrix, y, *eigh(backend.detach(matrix)))
 
 
+def _by_fpl(backend: Backend, matrix: Array, y: Array) -> tuple[Array, Array]:
+    from anyeig._partial import partial_eigh
+
+    pairs = partial_eigh(backend.detach(matrix), matrix.shape[-1], method="fpl", tol=FPL_TOLERANCE)
+    return _in_eigenbasis(backend, matrix, y, pairs.eigenvalues, pairs.eigenvectors)
+
+
 def _in_eigenbasis(
     backend: Backend, matrix: Array, y: Array, values: Array, vectors: Array
 ) -> tuple[Array, Array]:
@@ -63,4 +72,5 @@ def _in_eigenbasis(
 FACTORIZATIONS: dict[str, Callable[[Backend, Array, Array], tuple[Array, Array]]] = {
     "cholesky": _by_cholesky,
     "eigh": _by_eigh,
+    "fpl": _by_fpl,
 }

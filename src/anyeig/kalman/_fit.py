@@ -6,18 +6,21 @@ from anyeig._backend import Array
 from anyeig._errors import LinAlgError, check_choice, first_failure, label
 from anyeig._matrix import epsilon
 from anyeig.kalman._gain import steady_gain
-from anyeig.kalman._maximize import maximize, maximize_thoroughly
+from anyeig.kalman._maximize import Climb, approach, maximize, maximize_thoroughly
 from anyeig.kalman._model import Model, as_model, check_count
 from anyeig.kalman._newton import settle
-from anyeig.kalman._objective import Objective
+from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Series
 from anyeig.kalman._smoother import is_degenerate
 from anyeig.kalman._uncertainty import standard_errors, undetermined
+from anyeig.kalman._whittle import Spectrum
 
 # One start missed the highest maximum on 3 of 540 random systems of up to 200 steps, and on none
 # of 85 with 2000 steps. With many parameters, the further starts would cost too much.
 SHORT_SERIES, FEW_PARAMETERS = 1000, 30
+# The spectrum describes a series well enough if this share of each output is observed.
+FEW_GAPS = 0.8
 
 
 class NoiseFit(NamedTuple):
@@ -145,12 +148,7 @@ def _fit(
     resolution = 4 * epsilon(xp, model.y) * xp.max(xp.abs(model.y.mT), axis=-1) / series.output_unit
 
     objective = Objective(series, space, len(model.batch))
-    guess = xp.broadcast_to(space.identity, (*model.batch, space.count))
-    first = objective.at(guess, center=True)
-    _check_bounded(series, ~xp.isfinite(first.value))
-    if multistart is None:
-        multistart = series.n_steps * series.p <= SHORT_SERIES and space.count <= FEW_PARAMETERS
-    climb = (maximize_thoroughly if multistart else maximize)(objective, first, tol, max_iterations)
+    first, climb = _search(objective, model.batch, multistart, tol, max_iterations)
     optimum = settle(space, climb.point, tol)
 
     q, r = space.split(space.matrix(optimum.parameters))
@@ -171,19 +169,43 @@ def _fit(
     )
     q, r, value, q_error, r_error, gain = (xp.astype(x, model.dtype) for x in values)
     result = NoiseFit(
-        q, r, value, q_error, r_error, gain, ~xp.any(flat, axis=-1), climb.evaluations
+        q, r, value, q_error, r_error, gain, ~xp.any(flat, axis=-1), objective.evaluations
     )
     index = first_failure(backend, ~(climb.remaining <= tol))
     if index is not None:
         raise LinAlgError(
-            f"the fit of {label('y', index)} did not converge in {climb.evaluations - 1} "
-            f"iterations: its log-likelihood may still rise by {float(climb.remaining[index]):.1e}. "
+            f"the fit of {label('y', index)} did not converge in {objective.evaluations} "
+            f"evaluations: its log-likelihood may still rise by {float(climb.remaining[index]):.1e}. "
             'Raise max_iterations or tol, or fit fewer parameters with structure="diagonal" or g.',
             index,
             "no convergence",
             result,
         )
     return result
+
+
+def _search(
+    objective: Objective,
+    batch: tuple[int, ...],
+    multistart: bool | None,
+    tol: float,
+    max_iterations: int,
+) -> tuple[Point, Climb]:
+    """Return the first guess, in which all noises are alike, and the climb from there."""
+    series, space, xp = objective.series, objective.space, objective.space.xp
+    if multistart is None:
+        multistart = series.n_steps * series.p <= SHORT_SERIES and space.count <= FEW_PARAMETERS
+    is_long = series.n_steps > SHORT_SERIES and xp.all(series.counts > FEW_GAPS * series.n_steps)
+    spectrum = Spectrum(series) if is_long and not multistart else None
+    guess = xp.broadcast_to(space.identity, (*batch, space.count))
+    first = objective.at(guess, spectrum, center=True)
+    _check_bounded(series, ~xp.isfinite(first.value))
+    if multistart:
+        return first, maximize_thoroughly(objective, first, tol, max_iterations)
+    point, far = first, xp.isfinite(first.value)
+    if spectrum is not None:
+        point, far = approach(objective, first, spectrum)
+    return first, maximize(objective, point, far, tol, max_iterations)
 
 
 def _check_sample_size(series: Series, space: Parameters, batch: tuple[int, ...]) -> None:

@@ -40,9 +40,9 @@ def log_likelihood(
     burn_in : int, optional
         The state was zero this many steps before the first output. By default it is stationary
         if A is stable, and exactly diffuse otherwise.
-    method : {"filter", "cholesky", "eigh"}
+    method : {"filter", "cholesky", "eigh", "fpl"}
         "filter" takes O(N) time and memory. The others factorise `output_covariance` in O(N³)
-        time, and have no diffuse start.
+        time, by Cholesky, `eigh` or `partial_eigh(method="fpl")`, and have no diffuse start.
     g, inputs, b, d : array, optional
         As in `fit_noise`.
 

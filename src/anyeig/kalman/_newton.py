@@ -1,4 +1,4 @@
-"""One Newton step on the average information, within the semidefinite matrices."""
+"""One Newton step on the information, within the semidefinite matrices."""
 
 from anyeig._backend import Array
 from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, select
@@ -21,8 +21,13 @@ def newton_step(space: Parameters, point: Point, far: Array) -> tuple[Array, Arr
         damping = _damping(space, local, point.score)
         curvature = curvature + select(xp, far[..., None, None], damping)
         local = xp.where(far[..., None], (1 - LEAST_SHARE) * local, local)
-    step = constrained_step(space, local, point.score, curvature)
-    return apply(point.axes.mT, step), gain(xp, point.score, curvature, step)
+    return _step(space, point, local, curvature)
+
+
+def scoring_step(space: Parameters, point: Point) -> tuple[Array, Array]:
+    """Return the same for a point that holds the expected information, which needs no damping."""
+    room = (1 - LEAST_SHARE) * apply(point.axes, point.parameters)
+    return _step(space, point, room, definite_information(space.xp, point))
 
 
 def settle(space: Parameters, point: Point, tol: float) -> Point:
@@ -33,6 +38,11 @@ def settle(space: Parameters, point: Point, tol: float) -> Point:
     vanishing = (local < 0) | (pushed & (local * point.score > -2 * tol))
     kept = select(xp, ~vanishing, local) * space.identity
     return point._replace(parameters=apply(point.axes.mT, kept))
+
+
+def _step(space: Parameters, point: Point, room: Array, curvature: Array) -> tuple[Array, Array]:
+    step = constrained_step(space, room, point.score, curvature)
+    return apply(point.axes.mT, step), gain(space.xp, point.score, curvature, step)
 
 
 def _damping(space: Parameters, local: Array, score: Array) -> Array:

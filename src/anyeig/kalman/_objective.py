@@ -8,6 +8,7 @@ from anyeig.kalman._blocks import flatten
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density
+from anyeig.kalman._whittle import Spectrum
 
 # Rounding leaves the information off by up to about 1e-13 of its diagonal.
 RIDGE = 1e-11
@@ -32,6 +33,7 @@ class Objective:
 
     def __init__(self, series: Series, space: Parameters, batch_rank: int) -> None:
         self.series, self.space = series, space
+        self.evaluations = 0
         xp = series.xp
         basis = xp.reshape(space.basis, (space.count, *[1] * batch_rank, space.order, space.order))
         noises = series.noise(*space.split(basis))
@@ -47,8 +49,14 @@ class Objective:
             xp.reshape(start, (*start.shape[:-1], n, n)),
         )
 
-    def at(self, parameters: Array, *, center: bool = False) -> Point:
-        """Evaluate at the best multiple of `parameters`, which has a closed form."""
+    def at(
+        self, parameters: Array, spectrum: Spectrum | None = None, *, center: bool = False
+    ) -> Point:
+        """Evaluate at the best multiple of `parameters`, which has a closed form.
+
+        The information is the average one, or the expected one if a `spectrum` is given.
+        """
+        self.evaluations += 1
         series, xp = self.series, self.series.xp
         axes = self.space.principal_axes(parameters)
         step, start = self.noise(xp.concat([parameters[..., None, :], axes], axis=-2))
@@ -61,7 +69,11 @@ class Objective:
         value = gaussian_log_density(series.n_observed, log_det, series.freedom)
         seen, expected = smoother.score_terms(directions)
         score = xp.moveaxis((seen / scale - expected) / (2 * scale), 0, -1)
-        information = smoother.information(directions) / scale[..., None, None] ** 3
+        if spectrum is None:
+            information = smoother.information(directions) / scale[..., None, None]
+        else:
+            information = spectrum.information(step[0, ...], directions.step)
+        information = information / scale[..., None, None] ** 2
         value = select(
             xp, xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1)), value, xp.nan
         )
