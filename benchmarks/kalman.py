@@ -8,7 +8,6 @@ python benchmarks/kalman.py accuracy --systems 200
 import argparse
 import time
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +19,6 @@ TARGETS = {"ordinary": 20, "slow": 5, "singular": 5, "missing": 1}
 # States x outputs, and d or f for diagonal or full. statsmodels needs most of a minute for a
 # larger model of 10⁵ steps.
 SIZES = {10_000: ["1x1f", "2x1d", "2x2f", "4x2d"], 100_000: ["1x1f", "2x1d", "2x2d"]}
-SERIES = Path(state_space.__file__).with_name("series.npz")
 
 
 def row(*cells):
@@ -62,14 +60,13 @@ def draw(kind, size, n_steps):
 
 def real(_):
     table("Real series", "Series", "anyeig", "statsmodels", "Rank of Q", "Rank of R")
-    with np.load(SERIES) as archive:
-        for name in ("nile", "infl_tbill", "growth"):
-            y = archive[name].reshape(len(archive[name]), -1)
-            unit = np.eye(y.shape[1])
-            result, peer = kalman.fit_noise(y, unit, unit), NoiseModel(y, unit, unit)
-            ranks = [f"{np.linalg.matrix_rank(x)} of {len(x)}" for x in (result.q, result.r)]
-            theirs = peer.exact_log_likelihood(peer.search())
-            row(name, f"{result.log_likelihood:.5f}", f"{theirs:.5f}", *ranks)
+    for name in ("nile", "infl_tbill", "growth"):
+        y = state_space.real_series(name)
+        unit = np.eye(y.shape[1])
+        result, peer = kalman.fit_noise(y, unit, unit), NoiseModel(y, unit, unit)
+        ranks = [f"{np.linalg.matrix_rank(x)} of {len(x)}" for x in (result.q, result.r)]
+        theirs = peer.exact_log_likelihood(peer.search())
+        row(name, f"{result.log_likelihood:.5f}", f"{theirs:.5f}", *ranks)
 
 
 def accuracy(options):

@@ -1,5 +1,6 @@
 """Seeded state-space systems, and a textbook Kalman filter to compare with."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,12 @@ class System(NamedTuple):
     q: np.ndarray
     r: np.ndarray
     structure: str
+
+
+def real_series(name):
+    """Return "nile", "infl_tbill" or "growth" with shape (N, p). series.md gives the credits."""
+    with np.load(Path(__file__).with_name("series.npz")) as archive:
+        return archive[name].reshape(len(archive[name]), -1)
 
 
 def covariance(rng, n, structure="full"):

@@ -1,5 +1,6 @@
 """Symmetric and Hermitian eigensolvers for any array library."""
 
+from anyeig import kalman
 from anyeig._backend import Backend
 from anyeig._dense import EighResult, Route, eigh, eigvalsh, explain
 from anyeig._eighb import eighb
@@ -39,6 +40,7 @@ __all__ = [
     "expm",
     "factorize",
     "invsqrtm",
+    "kalman",
     "logm",
     "matrix_function",
     "matrix_function_jvp",

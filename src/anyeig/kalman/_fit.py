@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from anyeig._backend import Array
 from anyeig._errors import LinAlgError, check_choice, first_failure, label
-from anyeig._matrix import epsilon
+from anyeig._matrix import epsilon, select
 from anyeig.kalman._gain import steady_gain
 from anyeig.kalman._maximize import Climb, approach, maximize, maximize_thoroughly
 from anyeig.kalman._model import Model, as_model, check_count
@@ -12,7 +12,7 @@ from anyeig.kalman._newton import settle
 from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import is_degenerate
+from anyeig.kalman._smoother import DEGENERATE, is_degenerate
 from anyeig.kalman._uncertainty import standard_errors, undetermined
 from anyeig.kalman._whittle import Spectrum
 
@@ -21,6 +21,8 @@ from anyeig.kalman._whittle import Spectrum
 SHORT_SERIES, FEW_PARAMETERS = 1000, 30
 # The spectrum describes a series well enough if this share of each output is observed.
 FEW_GAPS = 0.8
+# A climb that stalls this close to a singular P was on its way to an infinite likelihood.
+STALLED = 1e-8
 
 
 class NoiseFit(NamedTuple):
@@ -94,7 +96,7 @@ def fit_noise(
         How the inputs enter the state and the outputs.
     multistart : bool, optional
         Whether to climb from several starts and keep the highest maximum. By default, it does
-        so for up to 1000 values a series and 30 parameters.
+        so for up to 1000 steps and 30 parameters.
     tol : float
         Stop when the log-likelihood is expected to rise by less than this.
     max_iterations : int
@@ -125,7 +127,7 @@ def fit_noise(
     >>> y = np.cumsum(rng.normal(0, 1, 20_000)) + rng.normal(0, 2, 20_000)
     >>> fit = kalman.fit_noise(y, 1.0, 1.0)
     >>> fit.q.round(1), fit.r.round(1)
-    (array([[1.]]), array([[4.]]))
+    (array([[1.]]), array([[4.1]]))
     """
     check_choice("structure", structure, ("full", "diagonal"))
     max_iterations = check_count("max_iterations", max_iterations, 1)
@@ -153,7 +155,9 @@ def _fit(
 
     q, r = space.split(space.matrix(optimum.parameters))
     noise = series.noise(q, r)
-    _check_bounded(series, is_degenerate(series, noise, resolution**2))
+    converged = climb.remaining <= tol
+    share = select(xp, converged, xp.full_like(optimum.value, DEGENERATE), STALLED)
+    _check_bounded(series, is_degenerate(series, noise, share[..., None], resolution**2))
     flat = undetermined(objective, first)
     q_error, r_error = space.split(standard_errors(objective, optimum, flat))
     gain = (
@@ -171,7 +175,7 @@ def _fit(
     result = NoiseFit(
         q, r, value, q_error, r_error, gain, ~xp.any(flat, axis=-1), objective.evaluations
     )
-    index = first_failure(backend, ~(climb.remaining <= tol))
+    index = first_failure(backend, ~converged)
     if index is not None:
         raise LinAlgError(
             f"the fit of {label('y', index)} did not converge in {objective.evaluations} "
@@ -194,7 +198,7 @@ def _search(
     """Return the first guess, in which all noises are alike, and the climb from there."""
     series, space, xp = objective.series, objective.space, objective.space.xp
     if multistart is None:
-        multistart = series.n_steps * series.p <= SHORT_SERIES and space.count <= FEW_PARAMETERS
+        multistart = series.n_steps <= SHORT_SERIES and space.count <= FEW_PARAMETERS
     is_long = series.n_steps > SHORT_SERIES and xp.all(series.counts > FEW_GAPS * series.n_steps)
     spectrum = Spectrum(series) if is_long and not multistart else None
     guess = xp.broadcast_to(space.identity, (*batch, space.count))

@@ -60,7 +60,7 @@ def log_likelihood(
     --------
     >>> from anyeig import kalman
     >>> round(float(kalman.log_likelihood([0.3, -0.1, 0.4], 0.5, 1.0, 1.0, 0.2)), 4)
-    -3.3523
+    -3.3135
     """
     check_choice("method", method, ("filter", *FACTORIZATIONS))
     if burn_in is not None:

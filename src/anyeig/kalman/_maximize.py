@@ -36,9 +36,9 @@ def approach(objective: Objective, point: Point, spectrum: Spectrum) -> tuple[Po
     P is linear in the parameters, so a step on the expected information gives a consistent
     estimate from any start (Rao's MINQUE). It also needs no further pass over the data.
     """
-    space, xp = objective.space, objective.space.xp
+    xp = objective.space.xp
     for steps_left in reversed(range(SCORING_STEPS)):
-        step, promise = scoring_step(space, point)
+        step, promise = scoring_step(objective, point)
         is_last = not steps_left or bool(xp.all(promise < CLOSE))
         trial = objective.at(point.parameters + step, None if is_last else spectrum)
         accepted = _is_no_lower(objective, trial, point)
@@ -64,7 +64,7 @@ def maximize(
     trusted = ~active
     secants = Secants(space)
     for iteration in range(max_iterations + 1):
-        step, remaining = newton_step(space, point, far)
+        step, remaining = newton_step(objective, point, far)
         target = point.parameters + length[..., None] * step
         near = remaining < NEAR
         leaps = xp.zeros_like(far)

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Backend, backend_of
 from anyeig._errors import LinAlgError, first_failure, label
-from anyeig._inputs import as_operands, batch_shape, check_square
+from anyeig._inputs import as_operands, batch_shape, check_square, to_array
 from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, is_complex, select
 from anyeig.kalman._blocks import eye, inner
 
@@ -49,8 +49,7 @@ def as_model(**named: Any) -> Model:
     if is_complex(xp, given["a"]):
         raise TypeError("the model and its data must be real; got complex numbers")
     eps = epsilon(xp, as_operands(a=named["a"]).arrays[0])
-    # The likelihood sums N terms and is compared to 1e-3, which single precision cannot do.
-    given = {name: xp.astype(x, xp.float64, copy=False) for name, x in given.items()}
+    given = _in_double_precision(backend, named, given)
     given = _as_matrices(xp, given)
     batch = batch_shape(**{name: tuple(x.shape[:-2]) for name, x in given.items()})
     for name, x in given.items():
@@ -75,6 +74,25 @@ def check_count(name: str, value: Any, least: int) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}; got {value}")
     return int(value)
+
+
+def _in_double_precision(
+    backend: Backend, named: dict[str, Any], given: dict[str, Array]
+) -> dict[str, Array]:
+    """The likelihood sums N terms and is compared to 1e-3, which single precision cannot do."""
+    xp = backend.xp
+    if xp.result_type(given["a"].dtype, xp.float64) != xp.float64:
+        raise TypeError(
+            f"anyeig.kalman computes in float64, which {backend.name} does not provide here. "
+            'In JAX, call jax.config.update("jax_enable_x64", True) first.'
+        )
+    # Lists are read again: rounded to single precision, a pole may have left the unit circle.
+    return {
+        name: xp.astype(x, xp.float64, copy=False)
+        if backend_of(named[name]) is not None
+        else to_array(backend, name, named[name], x, xp.float64)
+        for name, x in given.items()
+    }
 
 
 def _as_matrices(xp: Any, given: dict[str, Array]) -> dict[str, Array]:

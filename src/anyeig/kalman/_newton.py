@@ -4,7 +4,7 @@ from anyeig._backend import Array
 from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, select
 from anyeig.kalman._blocks import apply, outer
 from anyeig.kalman._cone import constrained_step, gain
-from anyeig.kalman._objective import Point, definite_information
+from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._parameters import Parameters
 
 # Far from the optimum, a step leaves at least this share of each variance: the quadratic model
@@ -12,11 +12,11 @@ from anyeig.kalman._parameters import Parameters
 LEAST_SHARE = 0.01
 
 
-def newton_step(space: Parameters, point: Point, far: Array) -> tuple[Array, Array]:
+def newton_step(objective: Objective, point: Point, far: Array) -> tuple[Array, Array]:
     """Return the change of parameters, and the rise of the log-likelihood that it promises."""
-    xp = space.xp
+    space, xp = objective.space, objective.space.xp
     local = apply(point.axes, point.parameters)
-    curvature = definite_information(xp, point)
+    curvature = objective.curvature(point)
     if xp.any(far):
         damping = _damping(space, local, point.score)
         curvature = curvature + select(xp, far[..., None, None], damping)
@@ -24,10 +24,10 @@ def newton_step(space: Parameters, point: Point, far: Array) -> tuple[Array, Arr
     return _step(space, point, local, curvature)
 
 
-def scoring_step(space: Parameters, point: Point) -> tuple[Array, Array]:
+def scoring_step(objective: Objective, point: Point) -> tuple[Array, Array]:
     """Return the same for a point that holds the expected information, which needs no damping."""
     room = (1 - LEAST_SHARE) * apply(point.axes, point.parameters)
-    return _step(space, point, room, definite_information(space.xp, point))
+    return _step(objective.space, point, room, objective.curvature(point))
 
 
 def settle(space: Parameters, point: Point, tol: float) -> Point:

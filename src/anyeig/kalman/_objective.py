@@ -1,10 +1,10 @@
 """The log-likelihood of a series as a function of the free parameters of Q and R."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anyeig._backend import Array
 from anyeig._matrix import diagonal, identity, select
-from anyeig.kalman._blocks import flatten
+from anyeig.kalman._blocks import eye, flatten, pad
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density
@@ -12,6 +12,8 @@ from anyeig.kalman._whittle import Spectrum
 
 # Rounding leaves the information off by up to about 1e-13 of its diagonal.
 RIDGE = 1e-11
+# A unit of noise that adds less than this to the variance of the outputs adds only rounding.
+HIDDEN = 1e-13
 
 
 class Point(NamedTuple):
@@ -38,6 +40,7 @@ class Objective:
         basis = xp.reshape(space.basis, (space.count, *[1] * batch_rank, space.order, space.order))
         noises = series.noise(*space.split(basis))
         self._noise_rows = [xp.moveaxis(flatten(xp, x), 0, -2) for x in noises]
+        self._hidden = _hidden_parameters(series, space)
 
     def noise(self, rows: Array) -> Noise:
         """Return the noise of parameter vectors (..., count, k), with `count` as first axis."""
@@ -79,9 +82,21 @@ class Objective:
         )
         return Point(parameters * scale[..., None], value, axes, score, information)
 
+    def curvature(self, point: Point) -> Array:
+        """Return the information, made definite: it is singular in an unidentifiable model."""
+        xp = self.series.xp
+        own = xp.abs(diagonal(xp, point.information))
+        # Nothing else bounds noise that no output sees, and the cone's barrier would inflate it.
+        stiffness = 100 / xp.sum(point.parameters**2, axis=-1, keepdims=True)
+        anchor = stiffness[..., None] * (point.axes @ self._hidden @ point.axes.mT)
+        ridge = identity(xp, own) * (RIDGE * (own + stiffness))[..., None, :]
+        return point.information + anchor + ridge
 
-def definite_information(xp: Any, point: Point) -> Array:
-    """Return the information with a ridge, since it is singular in an unidentifiable model."""
-    own = xp.abs(diagonal(xp, point.information))
-    floor = 100 / xp.sum(point.parameters**2, axis=-1, keepdims=True)  # for a state never seen
-    return point.information + identity(xp, own) * (RIDGE * (own + floor))[..., None, :]
+
+def _hidden_parameters(series: Series, space: Parameters) -> Array:
+    """Return the projector on the parameters that belong to noise which reaches no output."""
+    xp, effects = series.xp, series.noise_effects()
+    m = effects.shape[-1]
+    effects = pad(xp, effects, 0, series.p) + pad(xp, eye(xp, effects, series.p), m, 0)
+    seen = space.function(space.vector(effects), lambda x: xp.astype(x > HIDDEN, x.dtype))
+    return identity(xp, seen) - space.congruence(space.matrix(seen), space.matrix(seen))

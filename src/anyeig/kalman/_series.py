@@ -99,6 +99,10 @@ class Series:
         start = gramian(xp, select(xp, self._proper, self.a), shaped, self._n_terms)
         return Noise(step, select(xp, self._proper, start))
 
+    def noise_effects(self) -> Array:
+        """Return the Gram matrix of what a unit of each process noise does to the outputs."""
+        return self._g.mT @ self._observability @ self._g
+
     def prior(self, covariance: Array) -> Array:
         """Return the chain's start: the first state has this covariance, unless it is diffuse."""
         form = pad(self.xp, covariance, 0, self.n)

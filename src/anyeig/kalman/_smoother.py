@@ -87,12 +87,12 @@ def state_shift(series: Series, noise: Noise) -> Array:
     return series.backend.detach(shift)
 
 
-def is_degenerate(series: Series, noise: Noise, floor: Array | float = 0.0) -> Array:
-    """Tell where some combination of the outputs has no noise, or a variance below `floor`."""
+def is_degenerate(series: Series, noise: Noise, share: Array | float = DEGENERATE, floor: Array | float = 0.0) -> Array:
+    """Tell where a combination of the outputs has less than a `share` of their noise + `floor`."""
     xp, backend, n = series.xp, series.backend, series.n
     spread = series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
     spread = backend.detach(spread)
-    least = identity(xp, spread) * (DEGENERATE * diagonal(xp, spread) + floor)[..., None, :]
+    least = identity(xp, spread) * (share * diagonal(xp, spread) + floor)[..., None, :]
     return ~xp.all(xp.isfinite(backend.cholesky(spread - least)), axis=(-2, -1))
 
 

@@ -3,7 +3,7 @@
 from anyeig._backend import Array
 from anyeig._matrix import diagonal, select
 from anyeig.kalman._blocks import apply, outer
-from anyeig.kalman._objective import Objective, Point, definite_information
+from anyeig.kalman._objective import Objective, Point
 
 # Eigenvalues of the equilibrated information: on random systems, below 1e-13 in directions
 # that are exactly flat.
@@ -30,7 +30,7 @@ def undetermined(objective: Objective, interior: Point) -> Array:
 def standard_errors(objective: Objective, optimum: Point, undetermined: Array) -> Array:
     """Return the standard error of each entry of diag(Q, R): infinite if it is undetermined."""
     xp, space = objective.series.xp, objective.space
-    information = definite_information(xp, optimum)
+    information = objective.curvature(optimum)
     unit = diagonal(xp, information) ** -0.5
     axes = unit[..., None] * optimum.axes
     scaled = information * outer(unit)

@@ -1,0 +1,81 @@
+"""Derivatives of `kalman.log_likelihood` on torch, and `anyeig.kalman` on JAX arrays."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from anyeig import kalman
+from anyeig_conformance.state_space import draw, real_series
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def leaves(torch, arrays):
+    return [torch.tensor(x, requires_grad=True) for x in arrays]
+
+
+@pytest.mark.parametrize(
+    ("kind", "n_steps", "burn_in"),
+    [("ordinary", 11, None), ("singular", 11, 2), ("missing", 400, None)],
+)
+def test_gradient_matches_finite_differences(torch, kind, n_steps, burn_in):
+    y, *model = draw(2, kind, 2, 2, "full", n_steps)[:5]
+    assert torch.autograd.gradcheck(
+        lambda *arrays: kalman.log_likelihood(*arrays, burn_in=burn_in),
+        leaves(torch, [y, *model]),
+        fast_mode=True,
+        check_forward_ad=True,
+    )
+
+
+def test_two_derivatives_with_a_diffuse_start(torch):
+    y, _, c, q, r, _ = draw(2, "ordinary", 2, 1, "full", 12)
+    arrays = leaves(torch, [y, [[1.1, 0.4], [0.0, 0.6]] * np.ones(1), c, q, r])
+    assert torch.autograd.gradcheck(kalman.log_likelihood, arrays, fast_mode=True)
+    assert torch.autograd.gradgradcheck(kalman.log_likelihood, arrays, fast_mode=True)
+
+
+@pytest.mark.parametrize("method", ["cholesky", "eigh", "fpl"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_routes_have_the_same_gradient(torch, method, tied):
+    y, *model = draw(2, "ordinary", 2, 2, "full", 4)[:5]
+    arrays = leaves(torch, [y, *([0.5 * np.eye(2)] * 4 if tied else model)])
+    expected = torch.autograd.grad(kalman.log_likelihood(*arrays), arrays)
+    result = torch.autograd.grad(kalman.log_likelihood(*arrays, method=method), arrays)
+    torch.testing.assert_close(result, expected, rtol=1e-9, atol=1e-10)
+
+
+def test_vmap_equals_a_batch(torch):
+    y = torch.tensor(np.stack([draw(seed, "missing", 1, 1, "full", 30).y for seed in range(3)]))
+    mapped = torch.vmap(lambda one: kalman.log_likelihood(one, 1.0, 1.0, 0.5, 2.0))(y)
+    torch.testing.assert_close(mapped, kalman.log_likelihood(y, 1.0, 1.0, 0.5, 2.0))
+    with pytest.raises(TypeError, match="Pass y as a batch"):
+        torch.vmap(lambda one: kalman.fit_noise(one, 1.0, 1.0).q)(y)
+
+
+def test_the_fit_is_a_stationary_point_and_carries_no_graph(torch):
+    y = torch.tensor(real_series("nile"), requires_grad=True)
+    result = kalman.fit_noise(y, 1.0, 1.0)
+    assert not result.q.requires_grad
+    q, r = (x.clone().requires_grad_() for x in result[:2])
+    kalman.log_likelihood(y, 1.0, 1.0, q, r).backward()
+    assert abs(q.grad * result.q_error) + abs(r.grad * result.r_error) < 1e-4
+
+
+def test_jax_arrays():
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(True):
+        y = jax.numpy.asarray(real_series("nile"))
+        result = kalman.fit_noise(y, 1.0, 1.0, multistart=False)
+        assert isinstance(result.q, jax.Array)
+        assert_allclose(result.log_likelihood, -633.46456, atol=1e-5, rtol=0)
+        assert_allclose(kalman.log_likelihood(y, 1.0, 1.0, result.q, result.r), result.log_likelihood)
+
+
+def test_jax_without_double_precision_is_an_error():
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(False), pytest.raises(TypeError, match="jax_enable_x64"):
+        kalman.log_likelihood(jax.numpy.ones(5), 0.5, 1.0, 1.0, 1.0)
