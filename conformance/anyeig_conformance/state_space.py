@@ -94,4 +94,5 @@ def textbook_log_likelihood(y, a, c, q, r, start, drive=None):
         gain = np.linalg.solve(spread, rows @ cov).T
         mean = a @ (mean + gain @ error) + (0 if drive is None else drive[t])
         cov = a @ (cov - gain @ spread @ gain.T) @ a.T + q
+        cov = (cov + cov.T) / 2
     return -total / 2

@@ -47,15 +47,21 @@ def transposed(xp: Any, matrices: Array) -> Array:
     return xp.reshape(flatten(xp, matrices.mT), matrices.mT.shape)
 
 
-def invert(backend: Backend, x: Array, sign: int = 1) -> tuple[Array, Array]:
-    """Return inverses and ln|det|. The latter is NaN where the determinant lacks that sign."""
+def divide(backend: Backend, x: Array, right: Array, sign: int = 1) -> tuple[Array, Array, Array]:
+    """Return X⁻¹ `right`, X⁻¹ and ln|det X|. The last is NaN where det X lacks that sign.
+
+    The first is not a product with the second, which would lose twice as many digits.
+    """
     xp = backend.xp
     actual, log_det = xp.linalg.slogdet(x)
-    valid = actual == sign
+    valid, unit = actual == sign, identity(xp, x)
     if not (backend.is_on_host(valid) and xp.all(valid)):
-        x = xp.where(valid[..., None, None], x, identity(xp, x))
+        x = xp.where(valid[..., None, None], x, unit)
         log_det = select(xp, valid, log_det, xp.nan)
-    return xp.linalg.inv(x), log_det
+    if right.shape[:-2] != x.shape[:-2]:
+        right = xp.broadcast_to(right, (*x.shape[:-1], right.shape[-1]))
+    both = xp.linalg.solve(x, xp.concat([unit + xp.zeros_like(x), right], axis=-1))
+    return both[..., x.shape[-1] :], both[..., : x.shape[-1]], log_det
 
 
 def apply(matrix: Array, vector: Array) -> Array:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anyeig._backend import Array, Backend, device
-from anyeig.kalman._blocks import concat, eye, invert, pad, transposed, zeros
+from anyeig.kalman._blocks import concat, divide, eye, pad, transposed, zeros
 from anyeig.kalman._sharing import Sharing
 
 # Largest order of a group's matrix. Larger groups need fewer array calls and more arithmetic.
@@ -50,10 +50,11 @@ class Group:
         """Eliminate all unknowns but the first x and the last r."""
         n, stop = self.n, self.order - self.n
         pivot = matrix[..., n:stop, n:stop] - self._ties
-        inverse, log_det = invert(self._backend, pivot, sign=(-1) ** (n * (self.size - 1)))
-        inverse = self._inside.mT @ (inverse @ self._inside)
         border = matrix @ self._ends
-        lift = self._ends - inverse @ border
+        sign = (-1) ** (n * (self.size - 1))
+        reaction, inverse, log_det = divide(self._backend, pivot, border[..., n:stop, :], sign)
+        lift = self._ends - self._inside.mT @ reaction
+        inverse = self._inside.mT @ (inverse @ self._inside)
         return Join(border.mT @ lift, lift, inverse, log_det)
 
     def diagonal_blocks(self, matrix: Array) -> Array:

@@ -11,7 +11,7 @@ the matrix to invert becomes C Π Cᵀ + R.
 
 from anyeig._backend import Array, Backend
 from anyeig._matrix import identity
-from anyeig.kalman._blocks import concat, eye, invert, outer, pad, transposed
+from anyeig.kalman._blocks import concat, divide, eye, outer, pad, transposed
 from anyeig.kalman._sharing import Sharing
 
 
@@ -41,18 +41,16 @@ class Steps:
         p = dynamics.shape[-2] - n
         noise = noise + dynamics @ shift @ dynamics.mT - pad(xp, shift, 0, p)
         border = concat(xp, [dynamics, noise[..., :n]], axis=-1)[..., None, :, :]
+        state_rows, output_rows = border[..., :n, :], border[..., n:, :]
         pivot = noise[..., None, n:, n:]
         if observed is None:
-            precision, log_det = invert(backend, pivot)
+            weights, precision, log_det = divide(backend, pivot, output_rows)
         else:
             both = outer(observed)
-            precision, log_det = invert(
-                backend, pivot * both + identity(xp, pivot) * (1 - both)
-            )
+            pivot = pivot * both + identity(xp, pivot) * (1 - both)
+            weights, precision, log_det = divide(backend, pivot, output_rows * observed[..., None])
             precision = precision * both
         self.log_det = sharing.total(log_det)
-        state_rows, output_rows = border[..., :n, :], border[..., n:, :]
-        weights = precision @ output_rows
         pick_r = eye(xp, noise, n, 2 * n, k=n)
         above = dynamics[..., None, :n, :].mT @ pick_r
         self.forms = concat(xp, [above, state_rows], axis=-2) - output_rows.mT @ weights
