@@ -23,6 +23,10 @@ def pad(xp: Any, x: Array, before: int, after: int) -> Array:
     return frame.mT @ (x @ frame)
 
 
+def block_diagonal(xp: Any, first: Array, second: Array) -> Array:
+    return pad(xp, first, 0, second.shape[-1]) + pad(xp, second, first.shape[-1], 0)
+
+
 def concat(xp: Any, matrices: list[Array], axis: int) -> Array:
     """Join matrices along one of their last two axes, broadcasting their batch axes."""
     batches = {tuple(x.shape[:-2]) for x in matrices}

@@ -68,7 +68,7 @@ def fit_noise(
     d: Any = None,
     multistart: bool | None = None,
     tol: float = 1e-6,
-    max_iterations: int = 200,
+    max_iterations: int = 500,
 ) -> NoiseFit:
     """Estimate the noise covariances of a known linear system from its outputs.
 

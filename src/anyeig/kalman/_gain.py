@@ -1,9 +1,10 @@
 """The steady state of the filter, as the limit of ever longer segments."""
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, epsilon, identity
+from anyeig._matrix import diagonal, epsilon, from_basis, identity
 from anyeig.kalman._blocks import inner, pad
 from anyeig.kalman._chain import Group
+from anyeig.kalman._frame import state_frame
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._sharing import Alike
 from anyeig.kalman._smoother import state_shift
@@ -22,12 +23,13 @@ def steady_gain(series: Series, noise: Noise) -> Array:
     trace = identity(xp, series.a) * (eps * diagonal(xp, noise.step)[..., None, :n] + eps**2)
     noise = Noise(noise.step + pad(xp, trace, 0, series.p), noise.start)
     shift = state_shift(series, noise)
-    form = Steps(series.backend, series.dynamics, noise.step, shift, Alike(xp, shift, 1), None).forms
+    frame, one = state_frame(series.backend, shift), Alike(xp, shift, 1)
+    form = Steps(series.backend, series.dynamics, noise.step, shift, one, None, frame).forms
     group = Group(series.backend, form, n, GROUP_SIZE)
     for _ in range(MAX_LEVELS):
         memory = form[..., n:, :n]
         if xp.all(inner(xp, memory, memory) < eps):
             break
         form = group.eliminate(group.assemble(form)).form[..., None, :, :]
-    cross = series.c @ (form[..., 0, n:, n:] + shift)
+    cross = series.c @ (from_basis(xp, frame, form[..., 0, n:, n:]) + shift)
     return xp.linalg.solve(cross @ series.c.mT + noise.step[..., n:, n:], cross).mT

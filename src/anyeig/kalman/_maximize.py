@@ -14,6 +14,7 @@ from anyeig.kalman._whittle import Spectrum
 NEAR = 3.0
 BACKTRACK = 0.3
 SHORTEST = 1e-9
+UNRESOLVED = 1e-4
 # Scoring ends with a step that promises less than this, or after this many. On 150 systems of
 # 10⁴ steps, the mean number of evaluations changed by under 5% between 0.03 and 3.
 CLOSE, SCORING_STEPS = 0.3, 5
@@ -89,7 +90,8 @@ def maximize(
         trusted = accepted & near & ~far
         far = xp.where(accepted, ~near & (rise > NEAR), far & (remaining > tol))
         point = _choose(xp, accepted, trial, point)
-    return Climb(point, remaining)
+    # If no step however short gains anything, rounding hides what little remains.
+    return Climb(point, select(xp, (length > SHORTEST) | ~(remaining < UNRESOLVED), remaining))
 
 
 def maximize_thoroughly(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from anyeig._backend import Array
 from anyeig._matrix import diagonal, identity, select
-from anyeig.kalman._blocks import eye, flatten, pad
+from anyeig.kalman._blocks import block_diagonal, eye, flatten
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density
@@ -66,7 +66,7 @@ class Objective:
         smoother = Smoother(series, Noise(step[0, ...], start[0, ...]))
         directions = Noise(step[1:, ...], start[1:, ...])
         if center:
-            series.center(smoother.states)
+            series.center(smoother.states())
         scale = smoother.squares / series.freedom
         log_det = smoother.log_det + series.freedom * xp.log(scale) + series.log_jacobian
         value = gaussian_log_density(series.n_observed, log_det, series.freedom)
@@ -96,7 +96,6 @@ class Objective:
 def _hidden_parameters(series: Series, space: Parameters) -> Array:
     """Return the projector on the parameters that belong to noise which reaches no output."""
     xp, effects = series.xp, series.noise_effects()
-    m = effects.shape[-1]
-    effects = pad(xp, effects, 0, series.p) + pad(xp, eye(xp, effects, series.p), m, 0)
+    effects = block_diagonal(xp, effects, eye(xp, effects, series.p))
     seen = space.function(space.vector(effects), lambda x: xp.astype(x > HIDDEN, x.dtype))
     return identity(xp, seen) - space.congruence(space.matrix(seen), space.matrix(seen))

@@ -6,7 +6,7 @@ from typing import Any
 
 from anyeig._backend import Array, Backend, device
 from anyeig._matrix import identity, recompose
-from anyeig.kalman._blocks import flatten, pad
+from anyeig.kalman._blocks import block_diagonal, flatten
 
 
 class Parameters:
@@ -52,7 +52,7 @@ class Parameters:
         if self.count == self.order:
             return identity(xp, vector) + xp.zeros_like(vector)[..., None]
         q, r = (self.backend.eigh(x, vectors=True)[1] for x in self.split(self.matrix(vector)))
-        axes = pad(xp, q, 0, self.order - self._split) + pad(xp, r, self._split, 0)
+        axes = block_diagonal(xp, q, r)
         return self.congruence(axes, axes.mT)
 
     def function(self, vector: Array, f: Callable[[Array], Array]) -> Array:

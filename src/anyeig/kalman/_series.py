@@ -3,10 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array
-from anyeig._matrix import diagonal, hermitian_part, identity, recompose, select
-from anyeig.kalman._blocks import concat, eye, outer, pad, zeros
+from anyeig._backend import Array, Backend
+from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, may_hold, recompose, select
+from anyeig.kalman._blocks import block_diagonal, concat, eye, inner, outer, pad, zeros
 from anyeig.kalman._chain import Chain, Plan
+from anyeig.kalman._frame import has_spread
 from anyeig.kalman._model import Model
 from anyeig.kalman._sharing import share_steps
 from anyeig.kalman._start import gramian, stability
@@ -19,6 +20,7 @@ UNSEEN = 1e-12
 PLAINLY_OBSERVABLE = 1e-6
 # Up to this many series, an array call costs more than the arithmetic of a large group.
 SMALL_BATCH = 4
+LONG_HORIZON = 256
 
 
 class Noise(NamedTuple):
@@ -95,13 +97,17 @@ class Series:
         """Return the noise for Q and R in standard units."""
         xp = self.xp
         shaped = self._g @ q @ self._g.mT
-        step = pad(xp, shaped, 0, self.p) + pad(xp, r, self.n, 0)
+        step = block_diagonal(xp, shaped, r)
         start = gramian(xp, select(xp, self._proper, self.a), shaped, self._n_terms)
         return Noise(step, select(xp, self._proper, start))
 
     def noise_effects(self) -> Array:
         """Return the Gram matrix of what a unit of each process noise does to the outputs."""
-        return self._g.mT @ self._observability @ self._g
+        xp = self.xp
+        # Slow poles that lie close together take many steps to be told apart.
+        late = gramian(xp, self.a.mT, self.c.mT @ self.c, min(self.n_steps, LONG_HORIZON))
+        late = late * _reciprocal(xp, xp.linalg.trace(late))[..., None, None]
+        return self._g.mT @ (self._observability + select(xp, xp.isfinite(late), late)) @ self._g
 
     def prior(self, covariance: Array) -> Array:
         """Return the chain's start: the first state has this covariance, unless it is diffuse."""
@@ -122,7 +128,12 @@ class Series:
 
     def _make_diffuse(self, diffuse: Array) -> None:
         xp, n = self.xp, self.n
-        unit, unseen = identity(xp, self.a), self._unseen()
+        unit = identity(xp, self.a)
+        is_plain = has_spread(self.backend, self._observability, 0.0, PLAINLY_OBSERVABLE)
+        in_doubt = may_hold(self.backend, ~is_plain)
+        if in_doubt:
+            self._calm_hidden_states(diffuse)
+        unseen = self._unseen() if in_doubt or self.observed is not None else xp.zeros_like(unit)
         # A flat prior cancels the tie between the first r and x. Unseen states need a proper one.
         tie = eye(xp, unit, 2 * n, k=n)
         self._flat_prior = tie + tie.mT + pad(xp, unit, 0, n) - pad(xp, unseen, n, 0)
@@ -132,20 +143,33 @@ class Series:
         self.log_jacobian = self.log_jacobian + select(xp, diffuse, volume)
         self.freedom = self.n_observed - select(xp, diffuse, xp.round(xp.linalg.trace(seen)))
 
+    def _calm_hidden_states(self, diffuse: Array) -> None:
+        """Stop unobservable states that would grow until their rounding errors swamp the others."""
+        xp, backend = self.xp, self.backend
+        a, c = backend.detach(self.a), backend.detach(self.c)
+        unseen = _null_projector(backend, self._observability)
+        own = unseen @ a @ unseen
+        leak = concat(xp, [a @ unseen - own, c @ unseen], axis=-2)
+        is_slow = stability(backend, own * (1 - 1 / (1 + self.n_steps)), epsilon(xp, a))[0]
+        explodes = diffuse & ~is_slow & (inner(xp, leak, leak) < UNSEEN**2)
+        self.a = self.a - select(xp, explodes[..., None, None], own)
+        self.dynamics = concat(xp, [self.a, self.c], axis=-2)
+
     def _unseen(self) -> Array:
         """Return the projector on the directions of the first state that no output reveals."""
         xp, backend, n = self.xp, self.backend, self.n
         unit = identity(xp, self.a)
-        if self.observed is None and backend.is_readable(self._observability):
-            factor = backend.cholesky(self._observability - PLAINLY_OBSERVABLE * unit)
-            if xp.all(xp.isfinite(factor)):
-                return xp.zeros_like(unit)
         # Under unit noise and a unit prior, the start block is the variance that is explained.
         noise = eye(xp, unit, n + self.p)
-        steps = Steps(backend, backend.detach(self.dynamics), noise, unit, self.sharing, self.observed)
+        steps = Steps(backend, backend.detach(self.dynamics), noise, unit, self.sharing, self.observed, unit)
         chain = Chain(self.plan, steps.forms, zeros(xp, unit, 2 * n, 2 * n))
-        values, vectors = backend.eigh(hermitian_part(xp, chain.start_block), vectors=True)
-        return recompose(xp, vectors, xp.astype(values < UNSEEN, unit.dtype))
+        return _null_projector(backend, chain.start_block)
+
+
+def _null_projector(backend: Backend, gram: Array) -> Array:
+    xp = backend.xp
+    values, vectors = backend.eigh(hermitian_part(xp, gram), vectors=True)
+    return recompose(xp, vectors, xp.astype(values < UNSEEN, gram.dtype))
 
 
 def _reciprocal(xp: Any, x: Array) -> Array:

@@ -3,9 +3,10 @@
 import math
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, identity
-from anyeig.kalman._blocks import flatten, inner
+from anyeig._matrix import diagonal, from_basis, identity, to_basis
+from anyeig.kalman._blocks import block_diagonal, flatten, inner
 from anyeig.kalman._chain import Chain
+from anyeig.kalman._frame import has_spread, state_frame
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._start import gramian
 from anyeig.kalman._steps import Steps
@@ -16,6 +17,8 @@ BLOCK_ELEMENTS = 50_000
 
 # Outputs whose noises are this close to perfectly correlated leave two or three digits.
 DEGENERATE = 1e-13
+# Π is at least this share of R: well above rounding, and too small to cause any.
+LEAST_SHIFT = 1e-13
 
 
 class Smoother:
@@ -24,30 +27,36 @@ class Smoother:
     Attributes
     ----------
     log_det, squares : ln det P and Yᵀ P⁻¹ Y, in standard units. NaN if P is singular.
-    states : a path that is close to the smoothed states.
     """
 
     def __init__(self, series: Series, noise: Noise) -> None:
         self._series = series
-        n = series.n
+        backend, xp, n = series.backend, series.xp, series.n
         shift = state_shift(series, noise)
+        self._frame = frame = state_frame(backend, shift)
+        # Without some noise of its own, an unstable state would overflow in a long segment.
+        trace = xp.sum(diagonal(xp, backend.detach(noise.step))[..., n:], axis=-1)
+        shift = shift + identity(xp, shift) * (LEAST_SHIFT * trace[..., None, None])
         self._steps = steps = Steps(
-            series.backend, series.dynamics, noise.step, shift, series.sharing, series.observed
+            backend, series.dynamics, noise.step, shift, series.sharing, series.observed, frame
         )
-        self._chain = Chain(series.plan, steps.forms, series.prior(noise.start - shift))
+        start = to_basis(xp, block_diagonal(xp, frame, frame), series.prior(noise.start - shift))
+        self._chain = Chain(series.plan, steps.forms, start)
         self.log_det = self._chain.log_det + steps.log_det
 
-        unknowns, self._first = self._chain.solve(steps.loads(series.sources), series.start_source)
-        self.states = unknowns[..., :n]
-        self._adjoints = steps.adjoints(unknowns, series.sources)
+        self._unknowns, self._adjoints, self._first = self._solve(series.sources, series.start_source)
         self._products = Noise(self._adjoints.mT @ self._adjoints, self._first.mT @ self._first)
         # As a sum of squared disturbances, this has no cancellation.
         self.squares = self._along(noise, self._products)
 
+    def states(self) -> Array:
+        """Return a path that is close to the smoothed states."""
+        return self._unknowns[..., : self._series.n] @ self._frame.mT
+
     def score_terms(self, directions: Noise) -> tuple[Array, Array]:
         """Return Yᵀ P⁻¹ Ṗ P⁻¹ Y and tr(P⁻¹ Ṗ). The score is half their difference."""
         step = self._steps.adjoint_variance(self._chain.inverse_blocks())
-        variances = Noise(step, self._chain.start_block)
+        variances = Noise(step, from_basis(self._series.xp, self._frame, self._chain.start_block))
         return self._along(directions, self._products), self._along(directions, variances)
 
     def information(self, directions: Noise) -> Array:
@@ -56,16 +65,16 @@ class Smoother:
         This is the average of the observed and the expected information (the AI matrix of
         REML). It is semidefinite, and a row costs one solve with the factors at hand.
         """
-        xp, steps = self._series.xp, self._steps
+        xp = self._series.xp
         count = directions.step.shape[0]
-        together = max(1, BLOCK_ELEMENTS // math.prod(self._adjoints.shape))
+        together = max(1, BLOCK_ELEMENTS // max(1, math.prod(self._adjoints.shape)))
         step_products, start_products = [], []
         for begin in range(0, count, together):
             block = slice(begin, min(begin + together, count))
             sources = self._adjoints @ directions.step[block, ...]
             start_source = self._first @ directions.start[block, ...]
-            unknowns, first = self._chain.solve(steps.loads(sources), start_source)
-            step_products.append(self._adjoints.mT @ steps.adjoints(unknowns, sources))
+            _, adjoints, first = self._solve(sources, start_source)
+            step_products.append(self._adjoints.mT @ adjoints)
             start_products.append(self._first.mT @ first)
         rows = [
             xp.moveaxis(flatten(xp, xp.concat(products)), 0, -2)
@@ -74,6 +83,11 @@ class Smoother:
         ]
         twice = rows[0] + rows[1]
         return (twice + twice.mT) / 4
+
+    def _solve(self, sources: Array, start_source: Array) -> tuple[Array, Array, Array]:
+        """Return the chain's unknowns, each step's adjoint, and that of the first state."""
+        unknowns, first = self._chain.solve(self._steps.loads(sources), start_source @ self._frame)
+        return unknowns, self._steps.adjoints(unknowns, sources), first @ self._frame.mT
 
     def _along(self, noise: Noise, moments: Noise) -> Array:
         xp = self._series.xp
@@ -89,11 +103,9 @@ def state_shift(series: Series, noise: Noise) -> Array:
 
 def is_degenerate(series: Series, noise: Noise, share: Array | float = DEGENERATE, floor: Array | float = 0.0) -> Array:
     """Tell where a combination of the outputs has less than a `share` of their noise + `floor`."""
-    xp, backend, n = series.xp, series.backend, series.n
+    n = series.n
     spread = series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
-    spread = backend.detach(spread)
-    least = identity(xp, spread) * (share * diagonal(xp, spread) + floor)[..., None, :]
-    return ~xp.all(xp.isfinite(backend.cholesky(spread - least)), axis=(-2, -1))
+    return ~has_spread(series.backend, spread, share, floor)
 
 
 def gaussian_log_density(count: Array, log_det: Array, squares: Array) -> Array:

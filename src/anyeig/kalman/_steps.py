@@ -10,8 +10,8 @@ the matrix to invert becomes C Π Cᵀ + R.
 """
 
 from anyeig._backend import Array, Backend
-from anyeig._matrix import identity
-from anyeig.kalman._blocks import concat, divide, eye, outer, pad, transposed
+from anyeig._matrix import identity, to_basis
+from anyeig.kalman._blocks import block_diagonal, concat, divide, eye, outer, pad, transposed
 from anyeig.kalman._sharing import Sharing
 
 
@@ -19,6 +19,7 @@ class Steps:
     """The time steps of a series, with u eliminated.
 
     `observed` has a row of zeros and ones for each row of `sharing`; None means all ones.
+    The chain's x and r are along the columns of `frame`; sources and adjoints are not.
 
     Attributes
     ----------
@@ -34,12 +35,15 @@ class Steps:
         shift: Array,
         sharing: Sharing,
         observed: Array | None,
+        frame: Array,
     ) -> None:
         self._sharing = sharing
         self._xp = xp = backend.xp
         self._n = n = dynamics.shape[-1]
         p = dynamics.shape[-2] - n
         noise = noise + dynamics @ shift @ dynamics.mT - pad(xp, shift, 0, p)
+        whole = block_diagonal(xp, frame, eye(xp, frame, p))
+        dynamics, noise = whole.mT @ dynamics @ frame, to_basis(xp, whole, noise)
         border = concat(xp, [dynamics, noise[..., :n]], axis=-1)[..., None, :, :]
         state_rows, output_rows = border[..., :n, :], border[..., n:, :]
         pivot = noise[..., None, n:, n:]
@@ -55,7 +59,7 @@ class Steps:
         above = dynamics[..., None, :n, :].mT @ pick_r
         self.forms = concat(xp, [above, state_rows], axis=-2) - output_rows.mT @ weights
         # s = lift @ (x, r) + precision @ source
-        self._lift = concat(xp, [pick_r, -weights], axis=-2)
+        self._lift = concat(xp, [frame[..., None, :, :] @ pick_r, -weights], axis=-2)
         self._precision = pad(xp, precision, n, 0)
 
     def loads(self, sources: Array) -> Array:
