@@ -1,6 +1,8 @@
 """What `anyeig.kalman` promises, where one backend is enough to show it."""
 
 import doctest
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +28,10 @@ def test_never_below_statsmodels(seed):
     from anyeig_conformance.state_space_peer import NoiseModel
 
     y, a, c, _, _, structure = random_system(seed)
-    result, peer = kalman.fit_noise(y[:300], a, c, structure=structure), NoiseModel(y[:300], a, c, structure)
+    result, peer = (
+        kalman.fit_noise(y[:300], a, c, structure=structure),
+        NoiseModel(y[:300], a, c, structure),
+    )
     assert result.log_likelihood > peer.exact_log_likelihood(peer.search()) - 1e-3
     peer["state_cov"], peer["obs_cov"] = result.q, result.r
     assert_allclose(result.log_likelihood, peer.ssm.loglike(), rtol=1e-9)
@@ -122,6 +127,24 @@ def test_noise_that_no_output_sees_stays_bounded(rng, n_steps, structure):
     assert_allclose(result.log_likelihood, at_estimate, atol=1e-6, rtol=0)
 
 
+def test_two_outputs_that_nearly_repeat_each_other(rng):
+    y = rng.standard_normal(3000).cumsum() + rng.standard_normal(3000)
+    result = kalman.fit_noise(np.c_[y, y + 1e-3 * rng.standard_normal(3000)], EYE, EYE)
+    assert_allclose(np.array([1, -1]) @ result.r @ [1, -1], 1e-6, rtol=0.1)
+
+
+def test_a_trend_across_a_very_long_gap(rng):
+    c, q = np.array([[1.0, 0.0]]), np.diag([1.0, 0.01])
+    y = simulate(rng, TREND, c, q, np.eye(1), 50_000)
+    y[5000:45_000] = np.nan
+    result = kalman.fit_noise(y, TREND, c, structure="diagonal")
+    assert np.all(np.abs(result.q - q) <= 4 * result.q_error)
+
+
+def test_an_empty_batch():
+    assert kalman.fit_noise(np.zeros((0, 50, 1)), 1, 1).q.shape == (0, 1, 1)
+
+
 def test_known_inputs_and_noise_shaping(rng):
     a, c, g = np.array([[0.9, 0.2], [0.0, 0.7]]), np.array([[1.0, 0.0]]), np.array([[0.5], [1.0]])
     b, d, u = np.array([[0.0], [3.0]]), np.array([[2.0]]), rng.standard_normal((1500, 1))
@@ -147,7 +170,9 @@ def test_input_as_users_have_it():
 def test_a_list_is_not_rounded_to_the_precision_of_y(rng):
     y = rng.standard_normal(50).astype(np.float32)
     rotation = [[0.28, -0.96], [0.96, 0.28]]  # stable once rounded
-    single, double = (kalman.log_likelihood(x, rotation, [1, 0], [1, 1], 1) for x in (y, y.tolist()))
+    single, double = (
+        kalman.log_likelihood(x, rotation, [1, 0], [1, 1], 1) for x in (y, y.tolist())
+    )
     assert_allclose(single, double, rtol=2e-7)
 
 
@@ -205,3 +230,12 @@ def test_bad_input_to_the_likelihood(changes, error, message):
 def test_docstring_examples(name):
     (examples,) = doctest.DocTestFinder().find(getattr(kalman, name), name, globs={})
     assert doctest.DocTestRunner().run(examples).failed == 0
+
+
+def test_the_example_recovers_its_noises(tmp_path):
+    pytest.importorskip("matplotlib").use("agg")
+    example = runpy.run_path(Path(__file__).parents[1] / "examples" / "drifting_sensor.py")
+    result = example["main"](tmp_path / "plot.png")
+    assert np.all(np.abs(result.q - example["TRUE_Q"]) <= 3 * result.q_error)
+    assert np.all(np.abs(result.r - example["TRUE_R"]) <= 3 * result.r_error)
+    assert (tmp_path / "plot.png").exists()

@@ -72,7 +72,9 @@ def test_jax_arrays():
         result = kalman.fit_noise(y, 1.0, 1.0, multistart=False)
         assert isinstance(result.q, jax.Array)
         assert_allclose(result.log_likelihood, -633.46456, atol=1e-5, rtol=0)
-        assert_allclose(kalman.log_likelihood(y, 1.0, 1.0, result.q, result.r), result.log_likelihood)
+        assert_allclose(
+            kalman.log_likelihood(y, 1.0, 1.0, result.q, result.r), result.log_likelihood
+        )
 
 
 def test_jax_without_double_precision_is_an_error():

@@ -50,7 +50,9 @@ def simulate(rng, a, c, q, r, n_steps):
     drive = noise(rng, q, n_steps) @ basis.conj()
     modes = np.zeros_like(drive)
     for i in reversed(range(len(a))):
-        modes[:, i] = signal.lfilter([0, 1], [1, -triangle[i, i]], drive[:, i] + modes @ triangle[i])
+        modes[:, i] = signal.lfilter(
+            [0, 1], [1, -triangle[i, i]], drive[:, i] + modes @ triangle[i]
+        )
     return (modes @ basis.T).real @ c.T + noise(rng, r, n_steps)
 
 

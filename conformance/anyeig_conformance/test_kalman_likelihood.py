@@ -7,7 +7,13 @@ from scipy import linalg
 
 import anyeig
 from anyeig import kalman
-from anyeig_conformance.state_space import draw, real_series, textbook_log_likelihood
+from anyeig_conformance.state_space import (
+    draw,
+    dynamics,
+    real_series,
+    simulate,
+    textbook_log_likelihood,
+)
 
 METHODS = ("filter", "cholesky", "eigh", "fpl")
 
@@ -115,9 +121,41 @@ def test_batch_axes_broadcast_over_stable_and_unstable_dynamics(target, rng):
 def test_units_of_the_outputs_only_shift_it(target, method):
     y, a, c, q, r, _ = draw(4, "ordinary", 2, 2, "full", 20)
     unit = np.array([1e-40, 1e25])
-    scaled = evaluate(target, y * unit, a, c * unit[:, None], q, r * np.outer(unit, unit), method=method)
+    scaled = evaluate(
+        target, y * unit, a, c * unit[:, None], q, r * np.outer(unit, unit), method=method
+    )
     expected = textbook_log_likelihood(y, a, c, q, r, stationary(a, q))
     assert_allclose(scaled + 20 * np.log(unit).sum(), expected, rtol=1e-11)
+
+
+def test_precise_sensors_of_a_state_with_one_source_of_noise(target):
+    rng = np.random.default_rng(1)
+    for _ in range(4):
+        a, c, g = dynamics(rng, 3, 0.9), rng.standard_normal((2, 3)), rng.standard_normal((3, 1))
+        q, r = g @ g.T, 1e-6 * np.eye(2)
+        y = simulate(rng, a, c, q, r, 400)
+        expected = textbook_log_likelihood(y, a, c, q, r, stationary(a, q))
+        assert_allclose(evaluate(target, y, a, c, q, r), expected, rtol=1e-8)
+
+
+def test_noise_far_larger_than_the_steps_of_the_series(target, rng):
+    y, one = 1e6 + rng.standard_normal((500, 1)), np.eye(1)
+    expected = textbook_log_likelihood(y, one / 2, one, 3e11 * one, 17 * one, 4e11 * one)
+    assert_allclose(evaluate(target, y, 0.5, 1.0, 3e11, 17.0), expected, rtol=1e-12)
+
+
+def test_explosive_state_that_no_output_sees(target, rng):
+    y = rng.standard_normal(2000).cumsum()
+    result = evaluate(target, y, [[1.0, 0.0], [0.3, 1.2]], [1.0, 0.0], np.eye(2), 1.0)
+    assert_allclose(result, kalman.log_likelihood(y, 1, 1, 1, 1), rtol=1e-12)
+
+
+def test_explosive_state_without_noise(target, rng):
+    # A regression on 1.5ᵗ, here counted from the last step so that it does not overflow.
+    y, x = rng.standard_normal(3000), 1.5 ** np.arange(-2999.0, 1)
+    log_det = np.log(x @ x) + 2 * 2999 * np.log(1.5)
+    expected = -(3000 * np.log(2 * np.pi) + log_det + y @ y - (x @ y) ** 2 / (x @ x)) / 2
+    assert_allclose(evaluate(target, y, 1.5, 1.0, 0.0, 1.0), expected, rtol=1e-10)
 
 
 def test_single_precision_in_and_out(target):

@@ -61,7 +61,9 @@ class Group:
         """Undo `assemble`, dropping what lies between the blocks."""
         xp, batch, width = self.xp, matrix.shape[:-2], 2 * self.n
         pieces = xp.reshape(matrix, (*batch, self.order * self.size, width))
-        return xp.reshape(xp.take(pieces, self._diagonal, axis=-2), (*batch, self.size, width, width))
+        return xp.reshape(
+            xp.take(pieces, self._diagonal, axis=-2), (*batch, self.size, width, width)
+        )
 
 
 class Join(NamedTuple):

@@ -235,7 +235,7 @@ def _check_bounded(series: Series, unbounded: Array) -> None:
         raise LinAlgError(
             f"the likelihood of {label('y', index)} has no maximum: the model predicts some "
             "combination of its outputs exactly. Drop outputs that are constant or that repeat "
-            "others, or use a longer series.",
+            "others, or use a longer series. If A is explosive, a long gap may also overflow.",
             index,
             "unbounded likelihood",
         )

@@ -7,7 +7,7 @@ from anyeig.kalman._chain import Group
 from anyeig.kalman._frame import state_frame
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._sharing import Alike
-from anyeig.kalman._smoother import state_shift
+from anyeig.kalman._smoother import normalized, state_shift
 from anyeig.kalman._steps import Steps
 
 GROUP_SIZE = 8
@@ -19,6 +19,7 @@ def steady_gain(series: Series, noise: Noise) -> Array:
     """Return P Cᵀ (C P Cᵀ + R)⁻¹ in standard units, P being the error of the predicted state."""
     xp, n = series.xp, series.n
     eps = epsilon(xp, noise.step)
+    noise = normalized(series, noise)[0]
     # An unstable state that no noise reaches would get no gain, and the filter would diverge.
     trace = identity(xp, series.a) * (eps * diagonal(xp, noise.step)[..., None, :n] + eps**2)
     noise = Noise(noise.step + pad(xp, trace, 0, series.p), noise.start)

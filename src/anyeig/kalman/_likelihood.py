@@ -8,7 +8,7 @@ from anyeig._matrix import select
 from anyeig.kalman._dense import FACTORIZATIONS, dense_log_likelihood
 from anyeig.kalman._model import Model, as_model, check_count
 from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import Smoother, gaussian_log_density, is_degenerate
+from anyeig.kalman._smoother import Smoother, gaussian_log_density, is_degenerate, normalized
 
 
 def log_likelihood(
@@ -87,7 +87,8 @@ def log_likelihood(
 def _by_filter(model: Model, burn_in: int | None) -> Array:
     series, xp = Series(model, burn_in), model.backend.xp
     noise = series.noise(model.q / series.q_unit, model.r / series.r_unit)
+    noise, size = normalized(series, noise)
     smoother = Smoother(series, noise)
-    log_det = smoother.log_det + series.log_jacobian
-    value = gaussian_log_density(series.n_observed, log_det, smoother.squares)
+    log_det = smoother.log_det + series.freedom * xp.log(size) + series.log_jacobian
+    value = gaussian_log_density(series.n_observed, log_det, smoother.squares / size)
     return select(xp, ~is_degenerate(series, noise), value, xp.nan)

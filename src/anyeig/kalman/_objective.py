@@ -7,7 +7,7 @@ from anyeig._matrix import diagonal, identity, select
 from anyeig.kalman._blocks import block_diagonal, eye, flatten
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Noise, Series
-from anyeig.kalman._smoother import Smoother, gaussian_log_density
+from anyeig.kalman._smoother import Smoother, gaussian_log_density, normalized
 from anyeig.kalman._whittle import Spectrum
 
 # Rounding leaves the information off by up to about 1e-13 of its diagonal.
@@ -63,7 +63,8 @@ class Objective:
         series, xp = self.series, self.series.xp
         axes = self.space.principal_axes(parameters)
         step, start = self.noise(xp.concat([parameters[..., None, :], axes], axis=-2))
-        smoother = Smoother(series, Noise(step[0, ...], start[0, ...]))
+        noise, size = normalized(series, Noise(step[0, ...], start[0, ...]))
+        smoother = Smoother(series, noise)
         directions = Noise(step[1:, ...], start[1:, ...])
         if center:
             series.center(smoother.states())
@@ -75,12 +76,12 @@ class Objective:
         if spectrum is None:
             information = smoother.information(directions) / scale[..., None, None]
         else:
-            information = spectrum.information(step[0, ...], directions.step)
+            information = spectrum.information(noise.step, directions.step)
         information = information / scale[..., None, None] ** 2
         value = select(
             xp, xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1)), value, xp.nan
         )
-        return Point(parameters * scale[..., None], value, axes, score, information)
+        return Point(parameters * (scale / size)[..., None], value, axes, score, information)
 
     def curvature(self, point: Point) -> Array:
         """Return the information, made definite: it is singular in an unidentifiable model."""

@@ -161,7 +161,9 @@ class Series:
         unit = identity(xp, self.a)
         # Under unit noise and a unit prior, the start block is the variance that is explained.
         noise = eye(xp, unit, n + self.p)
-        steps = Steps(backend, backend.detach(self.dynamics), noise, unit, self.sharing, self.observed, unit)
+        steps = Steps(
+            backend, backend.detach(self.dynamics), noise, unit, self.sharing, self.observed, unit
+        )
         chain = Chain(self.plan, steps.forms, zeros(xp, unit, 2 * n, 2 * n))
         return _null_projector(backend, chain.start_block)
 

@@ -77,7 +77,9 @@ class Alike(Sharing):
 
     def grouped(self, size: int) -> tuple[Sharing, Sharing]:
         n_groups, left_over = divmod(self.count, size)
-        return Alike(self.xp, self.repeats, n_groups), Alike(self.xp, self.repeats, size + left_over)
+        return Alike(self.xp, self.repeats, n_groups), Alike(
+            self.xp, self.repeats, size + left_over
+        )
 
     def total(self, values: Array) -> Array:
         return self.count * values[..., 0]
@@ -95,7 +97,9 @@ class Mixed(Sharing):
         self._ranks = ranks = xp.where(xp.take(codes, ranks) == patterns, ranks, rare)
         self._order = xp.argsort(ranks)
         self._positions = xp.argsort(self._order)
-        starts = xp.searchsorted(xp.take(ranks, self._order), xp.arange(len(common) + 1, device=place))
+        starts = xp.searchsorted(
+            xp.take(ranks, self._order), xp.arange(len(common) + 1, device=place)
+        )
         bounds = [int(start) for start in xp.unstack(starts)]
         self._runs = [slice(*ends) for ends in itertools.pairwise(bounds)]
         self._rare = slice(bounds[-1], None)
@@ -121,8 +125,7 @@ class Mixed(Sharing):
         xp = self.xp
         ordered = xp.take(vectors, self._order, axis=-2)
         products = [
-            ordered[..., run, :] @ table[..., row, :, :]
-            for row, run in enumerate(self._runs)
+            ordered[..., run, :] @ table[..., row, :, :] for row, run in enumerate(self._runs)
         ]
         rest = _each_times(ordered[..., self._rare, :], table[..., self._n_common :, :, :])
         return xp.take(xp.concat([*products, rest], axis=-2), self._positions, axis=-2)

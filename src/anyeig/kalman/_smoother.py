@@ -3,7 +3,7 @@
 import math
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, from_basis, identity, to_basis
+from anyeig._matrix import diagonal, from_basis, identity, select, to_basis
 from anyeig.kalman._blocks import block_diagonal, flatten, inner
 from anyeig.kalman._chain import Chain
 from anyeig.kalman._frame import has_spread, state_frame
@@ -22,7 +22,7 @@ LEAST_SHIFT = 1e-13
 
 
 class Smoother:
-    """A series smoothed under one noise model.
+    """A series smoothed under one noise model, which should be `normalized`.
 
     Attributes
     ----------
@@ -44,7 +44,9 @@ class Smoother:
         self._chain = Chain(series.plan, steps.forms, start)
         self.log_det = self._chain.log_det + steps.log_det
 
-        self._unknowns, self._adjoints, self._first = self._solve(series.sources, series.start_source)
+        self._unknowns, self._adjoints, self._first = self._solve(
+            series.sources, series.start_source
+        )
         self._products = Noise(self._adjoints.mT @ self._adjoints, self._first.mT @ self._first)
         # As a sum of squared disturbances, this has no cancellation.
         self.squares = self._along(noise, self._products)
@@ -94,6 +96,14 @@ class Smoother:
         return inner(xp, noise.step, moments.step) + inner(xp, noise.start, moments.start)
 
 
+def normalized(series: Series, noise: Noise) -> tuple[Noise, Array]:
+    """Return the noise divided by its size, and that. Pivoting needs it near the ties of one."""
+    xp = series.xp
+    size = xp.mean(diagonal(xp, series.backend.detach(noise.step)), axis=-1)
+    size = select(xp, size > 0, size, 1.0)
+    return Noise(*(x / size[..., None, None] for x in noise)), size
+
+
 def state_shift(series: Series, noise: Noise) -> Array:
     """Return Π, the noise that n steps leave in the state: by then it has reached the outputs."""
     n = series.n
@@ -101,7 +111,9 @@ def state_shift(series: Series, noise: Noise) -> Array:
     return series.backend.detach(shift)
 
 
-def is_degenerate(series: Series, noise: Noise, share: Array | float = DEGENERATE, floor: Array | float = 0.0) -> Array:
+def is_degenerate(
+    series: Series, noise: Noise, share: Array | float = DEGENERATE, floor: Array | float = 0.0
+) -> Array:
     """Tell where a combination of the outputs has less than a `share` of their noise + `floor`."""
     n = series.n
     spread = series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
