@@ -19,7 +19,7 @@ def leaves(torch, arrays):
 
 @pytest.mark.parametrize(
     ("kind", "n_steps", "burn_in"),
-    [("ordinary", 11, None), ("singular", 11, 2), ("missing", 400, None)],
+    [("ordinary", 11, None), ("slow", 11, 2), ("missing", 400, None)],
 )
 def test_gradient_matches_finite_differences(torch, kind, n_steps, burn_in):
     y, *model = draw(2, kind, 2, 2, "full", n_steps)[:5]
@@ -39,10 +39,10 @@ def test_two_derivatives_with_a_diffuse_start(torch):
 
 
 @pytest.mark.parametrize("method", ["cholesky", "eigh", "fpl"])
-@pytest.mark.parametrize("tied", [False, True])
-def test_routes_have_the_same_gradient(torch, method, tied):
-    y, *model = draw(2, "ordinary", 2, 2, "full", 4)[:5]
-    arrays = leaves(torch, [y, *([0.5 * np.eye(2)] * 4 if tied else model)])
+@pytest.mark.parametrize("case", ["singular r", "singular q", "tied"])
+def test_routes_have_the_same_gradient(torch, method, case):
+    y, *model = draw(3 if case == "singular q" else 2, "singular", 2, 2, "full", 4)[:5]
+    arrays = leaves(torch, [y, *([0.5 * np.eye(2)] * 4 if case == "tied" else model)])
     expected = torch.autograd.grad(kalman.log_likelihood(*arrays), arrays)
     result = torch.autograd.grad(kalman.log_likelihood(*arrays, method=method), arrays)
     torch.testing.assert_close(result, expected, rtol=1e-9, atol=1e-10)

@@ -10,7 +10,8 @@ from anyeig.kalman._covariance import forced_response, stacked_covariance
 from anyeig.kalman._model import Model
 from anyeig.kalman._smoother import gaussian_log_density
 
-FPL_TOLERANCE = 1e-10
+# The error of Yᵀ P⁻¹ Y is about this times the condition number of P.
+FPL_TOLERANCE = 1e-13
 
 
 def dense_log_likelihood(model: Model, burn_in: int | None, method: str) -> Array:

@@ -150,7 +150,8 @@ def _fit(
     resolution = 4 * epsilon(xp, model.y) * xp.max(xp.abs(model.y.mT), axis=-1) / series.output_unit
 
     objective = Objective(series, space, len(model.batch))
-    first, climb = _search(objective, model.batch, multistart, tol, max_iterations)
+    guess = xp.broadcast_to(space.identity, (*model.batch, space.count))
+    first, climb = _search(objective, guess, resolution, multistart, tol, max_iterations)
     optimum = settle(space, climb.point, tol)
 
     q, r = space.split(space.matrix(optimum.parameters))
@@ -179,7 +180,7 @@ def _fit(
     if index is not None:
         raise LinAlgError(
             f"the fit of {label('y', index)} did not converge in {objective.evaluations} "
-            f"evaluations: its log-likelihood may still rise by {float(climb.remaining[index]):.1e}. "
+            f"evaluations: its log-likelihood may rise by {float(climb.remaining[index]):.1e}. "
             'Raise max_iterations or tol, or fit fewer parameters with structure="diagonal" or g.',
             index,
             "no convergence",
@@ -190,23 +191,25 @@ def _fit(
 
 def _search(
     objective: Objective,
-    batch: tuple[int, ...],
+    guess: Array,
+    resolution: Array,
     multistart: bool | None,
     tol: float,
     max_iterations: int,
 ) -> tuple[Point, Climb]:
-    """Return the first guess, in which all noises are alike, and the climb from there."""
-    series, space, xp = objective.series, objective.space, objective.space.xp
+    """Return the best multiple of the guess, and the climb from there."""
+    series, xp = objective.series, objective.series.xp
+    is_short = series.n_steps <= SHORT_SERIES
     if multistart is None:
-        multistart = series.n_steps <= SHORT_SERIES and space.count <= FEW_PARAMETERS
-    is_long = series.n_steps > SHORT_SERIES and xp.all(series.counts > FEW_GAPS * series.n_steps)
-    spectrum = Spectrum(series) if is_long and not multistart else None
-    guess = xp.broadcast_to(space.identity, (*batch, space.count))
+        multistart = is_short and objective.space.count <= FEW_PARAMETERS
+    has_spectrum = not is_short and xp.all(series.counts > FEW_GAPS * series.n_steps)
+    spectrum = Spectrum(series) if has_spectrum and not multistart else None
     first = objective.at(guess, spectrum, center=True)
-    _check_bounded(series, ~xp.isfinite(first.value))
+    has_noise = first.parameters[..., 0] > xp.min(resolution, axis=-1) ** 2
+    _check_bounded(series, ~(xp.isfinite(first.value) & has_noise))
     if multistart:
         return first, maximize_thoroughly(objective, first, tol, max_iterations)
-    point, far = first, xp.isfinite(first.value)
+    point, far = first, xp.ones_like(has_noise)
     if spectrum is not None:
         point, far = approach(objective, first, spectrum)
     return first, maximize(objective, point, far, tol, max_iterations)

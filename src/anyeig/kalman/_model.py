@@ -9,7 +9,7 @@ from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, is_compl
 from anyeig.kalman._blocks import eye, inner
 
 # A covariance may be this far from symmetric and semidefinite, relative to its size. That admits
-# single-precision rounding and the steps of a finite-difference check, but no typing mistake.
+# single-precision rounding, and a finite-difference check of a definite one, but no typing mistake.
 COVARIANCE_SLACK = 1e-4
 
 
