@@ -43,7 +43,7 @@ def test_no_nearby_covariances_are_more_likely(rng, kind):
     result = kalman.fit_noise(y, a, c)
     moves = np.eye(2) + 1e-3 * rng.standard_normal((2, 8, 2, 2))
     q, r = (m @ x @ m.swapaxes(-1, -2) for m, x in zip(moves, result[:2], strict=True))
-    assert np.all(kalman.log_likelihood(y, a, c, q, r) < result.log_likelihood + 1e-6)
+    assert np.all(kalman.log_likelihood(y, a, c, q, r) < result.log_likelihood + 5e-5)
     assert result.n_evaluations <= 10
 
 

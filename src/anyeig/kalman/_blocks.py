@@ -32,7 +32,10 @@ def concat(xp: Any, matrices: list[Array], axis: int) -> Array:
     batches = {tuple(x.shape[:-2]) for x in matrices}
     if len(batches) > 1:
         batch = batch_shape(**{str(shape): shape for shape in batches})
-        matrices = [xp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in matrices]
+        matrices = [
+            x if x.shape[:-2] == batch else xp.broadcast_to(x, (*batch, *x.shape[-2:]))
+            for x in matrices
+        ]
     return xp.concat(matrices, axis=axis)
 
 
@@ -62,9 +65,7 @@ def divide(backend: Backend, x: Array, right: Array, sign: int = 1) -> tuple[Arr
     if not (backend.is_on_host(valid) and xp.all(valid)):
         x = xp.where(valid[..., None, None], x, unit)
         log_det = select(xp, valid, log_det, xp.nan)
-    if right.shape[:-2] != x.shape[:-2]:
-        right = xp.broadcast_to(right, (*x.shape[:-1], right.shape[-1]))
-    both = xp.linalg.solve(x, xp.concat([unit + xp.zeros_like(x), right], axis=-1))
+    both = xp.linalg.solve(x, concat(xp, [xp.broadcast_to(unit, x.shape), right], axis=-1))
     return both[..., x.shape[-1] :], both[..., : x.shape[-1]], log_det
 
 

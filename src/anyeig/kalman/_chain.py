@@ -19,7 +19,8 @@ from anyeig.kalman._blocks import concat, divide, eye, pad, transposed, zeros
 from anyeig.kalman._sharing import Sharing
 
 # Largest order of a group's matrix. Larger groups need fewer array calls and more arithmetic.
-# On fits of 10⁴ steps with 1 to 4 states, CPU time was flat from 16 to 48 and from 4 to 8.
+# On fits of 10⁴ steps, CPU time was within 20% from 16 to 48 (1, 2 and 4 states, no gaps), and
+# from 4 to 12 (1 and 2 states, a tenth missing).
 ORDER_FOR_FEW_FORMS = 32
 ORDER_FOR_MANY_FORMS = 8
 

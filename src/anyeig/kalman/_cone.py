@@ -4,13 +4,14 @@ from typing import Any
 
 from anyeig._backend import Array
 from anyeig._matrix import diagonal, hermitian_part, identity, select
-from anyeig.kalman._blocks import apply, inner, solve
+from anyeig.kalman._blocks import apply, inner, outer, solve
 from anyeig.kalman._parameters import Parameters
 
 # The duality gap, in units of log-likelihood, is brought to this share of the gain, or to GAP.
 RELATIVE_GAP = 1e-3
 GAP = 1e-9
 MAX_ITERATIONS = 60
+MAX_GUESSES = 4
 TO_BOUNDARY = 0.99  # of the way, as is usual for interior-point methods
 
 
@@ -26,10 +27,33 @@ def constrained_step(space: Parameters, point: Array, score: Array, curvature: A
     """
     backend, xp = space.backend, space.xp
     step = solve(xp, curvature, score)
-    inside = xp.all(xp.isfinite(backend.cholesky(space.matrix(point + step))), axis=(-2, -1))
-    if xp.all(inside):
+    if space.count == space.order:
+        step, found = _active_set(xp, point, score, curvature, step)
+    else:
+        found = xp.all(xp.isfinite(backend.cholesky(space.matrix(point + step))), axis=(-2, -1))
+    if xp.all(found):
         return step
-    return xp.where(inside[..., None], step, _interior_point(space, point, score, curvature))
+    return xp.where(found[..., None], step, _interior_point(space, point, score, curvature))
+
+
+def _active_set(
+    xp: Any, point: Array, score: Array, curvature: Array, step: Array
+) -> tuple[Array, Array]:
+    """Guess which entries of a diagonal matrix end at zero, and tell where the guess was right.
+
+    That takes far fewer array calls than the interior-point method, but it may cycle.
+    """
+    held = point + step < 0
+    found = ~xp.any(held, axis=-1)
+    for _ in range(MAX_GUESSES):
+        if xp.all(found):
+            break
+        free, drop = xp.astype(~held, step.dtype), select(xp, held, -point)
+        reduced = curvature * outer(free) + identity(xp, step) * (1 - free)[..., None]
+        step = drop + free * solve(xp, reduced, free * (score - apply(curvature, drop)))
+        before, held = held, xp.where(held, score < apply(curvature, step), point + step < 0)
+        found = xp.all(held == before, axis=-1)
+    return step, found
 
 
 def _interior_point(space: Parameters, point: Array, score: Array, curvature: Array) -> Array:

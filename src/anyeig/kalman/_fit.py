@@ -19,6 +19,8 @@ from anyeig.kalman._whittle import Spectrum
 # One start missed the highest maximum on 3 of 540 random systems of up to 200 steps, and on none
 # of 85 with 2000 steps. With many parameters, the further starts would cost too much.
 SHORT_SERIES, FEW_PARAMETERS = 1000, 30
+# On a short series the information is a rough Hessian, and may understate the rise that remains.
+SHORT_TOLERANCE, LONG_TOLERANCE = 1e-6, 5e-5
 # The spectrum describes a series well enough if this share of each output is observed.
 FEW_GAPS = 0.8
 # A climb that stalls this close to a singular P was on its way to an infinite likelihood.
@@ -67,7 +69,7 @@ def fit_noise(
     b: Any = None,
     d: Any = None,
     multistart: bool | None = None,
-    tol: float = 1e-6,
+    tol: float | None = None,
     max_iterations: int = 500,
 ) -> NoiseFit:
     """Estimate the noise covariances of a known linear system from its outputs.
@@ -97,8 +99,9 @@ def fit_noise(
     multistart : bool, optional
         Whether to climb from several starts and keep the highest maximum. By default, it does
         so for up to 1000 steps and 30 parameters.
-    tol : float
-        Stop when the log-likelihood is expected to rise by less than this.
+    tol : float, optional
+        Stop when the log-likelihood is expected to rise by less than this. By default 1e-6 for
+        up to 1000 steps, and 5e-5 beyond, which is a hundredth of a standard error.
     max_iterations : int
         Raise if that takes more steps than this.
 
@@ -132,9 +135,11 @@ def fit_noise(
     check_choice("structure", structure, ("full", "diagonal"))
     max_iterations = check_count("max_iterations", max_iterations, 1)
     check_choice("multistart", multistart, (None, True, False))
-    if not tol > 0:
+    if tol is not None and not tol > 0:
         raise ValueError(f"tol must be positive; got {tol!r}")
     model = as_model(y=y, a=a, c=c, g=g, inputs=inputs, b=b, d=d).constant()
+    if tol is None:
+        tol = SHORT_TOLERANCE if model.y.shape[-2] <= SHORT_SERIES else LONG_TOLERANCE
     with model.backend.exact_arithmetic():
         return _fit(model, structure == "full", multistart, tol, max_iterations)
 

@@ -23,6 +23,8 @@ def state_frame(backend: Backend, covariance: Array) -> Array:
     """
     xp = backend.xp
     unit = identity(xp, covariance)
+    if covariance.shape[-1] == 1:
+        return unit
     dependent = ~has_spread(backend, covariance, DEPENDENT, -1e-300)  # a zero variance passes
     if not may_hold(backend, dependent):
         return unit

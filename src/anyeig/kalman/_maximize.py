@@ -9,8 +9,8 @@ from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._secant import Secants
 from anyeig.kalman._whittle import Spectrum
 
-# Within this rise of the log-likelihood, the quadratic model is trusted. On 43 systems the
-# number of evaluations changed by under 5% between 0.5 and 30.
+# Within this rise of the log-likelihood, the quadratic model is trusted. On 20 systems of 1200
+# steps, the number of evaluations was the same at 0.5, 3 and 30.
 NEAR = 3.0
 BACKTRACK = 0.3
 SHORTEST = 1e-9

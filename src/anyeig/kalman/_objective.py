@@ -10,7 +10,7 @@ from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density, normalized
 from anyeig.kalman._whittle import Spectrum
 
-# Rounding leaves the information off by up to about 1e-13 of its diagonal.
+# This share of its diagonal lifts the information above its rounding errors.
 RIDGE = 1e-11
 # A unit of noise that adds less than this to the variance of the outputs adds only rounding.
 HIDDEN = 1e-13

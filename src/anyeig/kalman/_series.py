@@ -14,7 +14,7 @@ from anyeig.kalman._start import gramian, stability
 from anyeig.kalman._steps import Steps
 
 # A direction of the first state is unseen if the outputs explain less than this share of its
-# variance. Where the share is exactly zero, rounding left below 1e-14 in 10⁶ steps.
+# variance. That leaves a few thousand rounding errors of room where the share is exactly zero.
 UNSEEN = 1e-12
 # Nothing is unseen if the observability Gramian, whose diagonal is one, is this far from singular.
 PLAINLY_OBSERVABLE = 1e-6

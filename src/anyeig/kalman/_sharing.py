@@ -12,8 +12,9 @@ from anyeig._backend import Array, Backend, device
 from anyeig.kalman._blocks import flatten
 
 # A pattern of gaps gets one row if it occurs this often. Rarer ones would cost more in array
-# calls than they save in arithmetic.
-COMMON = 32
+# calls than they save in arithmetic. On three fits of 10⁴ steps with a tenth missing, 8 was a
+# tenth faster than 32, and 512 took up to twice as long.
+COMMON = 8
 # At most this many patterns are common, so that a group's pattern fits in one integer.
 MOST_PATTERNS = 500
 MOST_BITS = 52

@@ -12,7 +12,7 @@ from anyeig.kalman._start import gramian
 from anyeig.kalman._steps import Steps
 
 # Directions are solved together until their sources hold this many numbers. That bounds the
-# memory; CPU time was flat from 2e4 to 1e5, and higher at 5e5.
+# memory; on three fits of 10⁴ steps, CPU time was within 15% from 2e4 to 1e6.
 BLOCK_ELEMENTS = 50_000
 
 # Outputs whose noises are this close to perfectly correlated leave two or three digits.

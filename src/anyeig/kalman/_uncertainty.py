@@ -5,8 +5,7 @@ from anyeig._matrix import diagonal, select
 from anyeig.kalman._blocks import apply, outer
 from anyeig.kalman._objective import Objective, Point
 
-# Eigenvalues of the equilibrated information: on random systems, below 1e-13 in directions
-# that are exactly flat.
+# An eigenvalue of the equilibrated information below this is rounding error.
 FLAT = 1e-11
 # A parameter takes part in a flat direction if it has this share of the squared length.
 INVOLVED = 1e-8
