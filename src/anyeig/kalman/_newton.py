@@ -37,7 +37,8 @@ def settle(space: Parameters, point: Point, tol: float) -> Point:
     pushed = local * diagonal(xp, point.information) < -point.score
     vanishing = (local < 0) | (pushed & (local * point.score > -2 * tol))
     kept = select(xp, ~vanishing, local) * space.identity
-    return point._replace(parameters=apply(point.axes.mT, kept))
+    value = point.value + xp.sum((kept - local) * point.score, axis=-1)
+    return point._replace(parameters=apply(point.axes.mT, kept), value=value)
 
 
 def _step(space: Parameters, point: Point, room: Array, curvature: Array) -> tuple[Array, Array]:
