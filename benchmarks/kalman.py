@@ -10,6 +10,7 @@ import time
 import tracemalloc
 
 import numpy as np
+from timing import duration, ratio, table
 
 from anyeig import kalman
 from anyeig_conformance import state_space
@@ -21,23 +22,16 @@ TARGETS = {"ordinary": 20, "slow": 5, "singular": 5, "missing": 1}
 SIZES = {10_000: ["1x1f", "2x1d", "2x2f", "4x2d"], 100_000: ["1x1f", "2x1d", "2x2d"]}
 
 
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def table(title, *columns):
-    print(f"\n### {title}\n")
-    row(*columns)
-    row(*["---"] * len(columns))
-
-
 def timed(function, *arguments):
     start = time.perf_counter()
     return function(*arguments), time.perf_counter() - start
 
 
 def best_of(function, *arguments):
-    """Return the result and the least time of up to 7 calls, fewer once a second has passed."""
+    """Return the result and the least time of up to 7 calls, fewer once a second has passed.
+
+    Unlike `timing.seconds`, it never repeats a fit that takes a minute.
+    """
     runs = [timed(function, *arguments)]
     while len(runs) < 7 and sum(seconds for _, seconds in runs) < 1:
         runs.append(timed(function, *arguments))
@@ -59,35 +53,30 @@ def draw(kind, size, n_steps):
 
 
 def real(_):
-    table("Real series", "Series", "anyeig", "statsmodels", "Rank of Q", "Rank of R")
     for name in ("nile", "infl_tbill", "growth"):
         y = state_space.real_series(name)
         unit = np.eye(y.shape[1])
         result, peer = kalman.fit_noise(y, unit, unit), NoiseModel(y, unit, unit)
         ranks = [f"{np.linalg.matrix_rank(x)} of {len(x)}" for x in (result.q, result.r)]
         theirs = peer.exact_log_likelihood(peer.search())
-        row(name, f"{result.log_likelihood:.5f}", f"{theirs:.5f}", *ranks)
+        yield f"`{name}`", f"{result.log_likelihood:.5f}", f"{theirs:.5f}", *ranks
+
+
+def lead(seed):
+    system = state_space.random_system(seed)
+    peer = peer_of(system)
+    return fit(system).log_likelihood - peer.exact_log_likelihood(peer.search())
 
 
 def accuracy(options):
-    leads = {kind: [] for kind in state_space.KINDS}
-    for seed in range(options.systems):
-        system = state_space.random_system(seed)
-        peer = peer_of(system)
-        lead = fit(system).log_likelihood - peer.exact_log_likelihood(peer.search())
-        leads[state_space.KINDS[seed % len(leads)]].append(lead)
-    title = "Log-likelihood, less that of statsmodels' fit"
-    table(title, "Kind", "Systems", "Least", "Greatest", "Below -0.001", "Above 0.001")
-    for kind, values in leads.items():
-        if values:
-            extremes = f"{min(values):.1e}", f"{max(values):.1e}"
-            counts = sum(x < -1e-3 for x in values), sum(x > 1e-3 for x in values)
-            row(kind, len(values), *extremes, *counts)
+    kinds = state_space.KINDS
+    for first, kind in enumerate(kinds[: options.systems]):
+        leads = [lead(seed) for seed in range(first, options.systems, len(kinds))]
+        misses = sum(not x >= -1e-3 for x in leads)
+        yield kind, len(leads), f"{min(leads):.1e}", f"{max(leads):.1e}", misses
 
 
 def speed(options):
-    columns = ["Kind", "N", "Size", "anyeig (ms)", "statsmodels (ms)", "Ratio", "Target"]
-    table("Time of a fit", *columns, "Ratio, search only", "Lead in log-likelihood")
     for n_steps in options.steps or SIZES:
         for kind in options.kinds:
             for size in options.sizes or SIZES.get(n_steps, SIZES[100_000]):
@@ -97,15 +86,12 @@ def speed(options):
                 parameters, search = best_of(peer.search)
                 theirs = search + best_of(peer.smooth, parameters)[1]
                 result, ours = best_of(fit, system)
-                lead = result.log_likelihood - peer.exact_log_likelihood(parameters)
-                times = f"{1e3 * ours:.1f}", f"{1e3 * theirs:.0f}", f"{theirs / ours:.1f}×"
-                rest = f"{TARGETS[kind]}×", f"{search / ours:.1f}×", f"{lead:.1e}"
-                row(kind, n_steps, size, *times, *rest)
+                ahead = result.log_likelihood - peer.exact_log_likelihood(parameters)
+                ratios = ratio(theirs / ours), ratio(search / ours), f"{TARGETS[kind]}×"
+                yield kind, n_steps, size, duration(ours), duration(theirs), *ratios, f"{ahead:.1e}"
 
 
 def growth(options):
-    columns = ["Kind", "Size", "N", "Time (ms)", "µs a step", "Peak (MB)", "Bytes a step"]
-    table("Growth with N", *columns, "Evaluations")
     for kind in options.kinds:
         for size in options.sizes or ["2x2d"]:
             for n_steps in options.steps or (10**4, 10**5, 10**6):
@@ -115,13 +101,21 @@ def growth(options):
                 fit(system)
                 peak = tracemalloc.get_traced_memory()[1]
                 tracemalloc.stop()
-                times = f"{1e3 * seconds:.1f}", f"{1e6 * seconds / n_steps:.2f}"
-                memory = f"{peak / 1e6:.1f}", peak // n_steps
-                row(kind, size, n_steps, *times, *memory, result.n_evaluations)
+                times = duration(seconds), duration(seconds / n_steps)
+                memory = f"{peak / 1e6:.1f} MB", f"{peak // n_steps} B"
+                yield kind, size, n_steps, *times, *memory, result.n_evaluations
+
+
+HEADERS = {
+    real: "Series, anyeig, statsmodels, Rank of Q, Rank of R",
+    accuracy: "Kind, Systems, Least lead, Greatest lead, Behind by over 0.001",
+    speed: "Kind, N, Size, anyeig, statsmodels, Ratio, Search only, Target, Lead",
+    growth: "Kind, Size, N, Time, Time a step, Peak memory, Memory a step, Evaluations",
+}
 
 
 def main():
-    parts = {part.__name__: part for part in (real, accuracy, speed, growth)}
+    parts = {part.__name__: part for part in HEADERS}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -134,7 +128,8 @@ def main():
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown part {unknown.pop()!r}")
     for name in options.parts or parts:
-        parts[name](options)
+        print(f"\n### {name}\n")
+        table(HEADERS[parts[name]].split(", "), parts[name](options))
 
 
 if __name__ == "__main__":

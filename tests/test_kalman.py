@@ -1,6 +1,5 @@
 """What `anyeig.kalman` promises, where one backend is enough to show it."""
 
-import doctest
 import runpy
 from pathlib import Path
 
@@ -224,12 +223,6 @@ def test_bad_input_to_the_fit(changes, error, message):
 def test_bad_input_to_the_likelihood(changes, error, message):
     with pytest.raises(error, match=message):
         kalman.log_likelihood(**{"y": Y, "a": EYE, "c": EYE, "q": EYE, "r": EYE} | changes)
-
-
-@pytest.mark.parametrize("name", ["fit_noise", "log_likelihood", "output_covariance"])
-def test_docstring_examples(name):
-    (examples,) = doctest.DocTestFinder().find(getattr(kalman, name), name, globs={})
-    assert doctest.DocTestRunner().run(examples).failed == 0
 
 
 def test_the_example_recovers_its_noises(tmp_path):

@@ -69,7 +69,7 @@ def test_jax_arrays():
     jax = pytest.importorskip("jax")
     with jax.enable_x64(True):
         y = jax.numpy.asarray(real_series("nile"))
-        result = kalman.fit_noise(y, 1.0, 1.0, multistart=False)
+        result = kalman.fit_noise(y, 1.0, 1.0)
         assert isinstance(result.q, jax.Array)
         assert_allclose(result.log_likelihood, -633.46456, atol=1e-5, rtol=0)
         assert_allclose(
