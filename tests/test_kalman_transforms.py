@@ -65,19 +65,20 @@ def test_the_fit_is_a_stationary_point_and_carries_no_graph(torch):
     assert abs(q.grad * result.q_error) + abs(r.grad * result.r_error) < 1e-4
 
 
-def test_jax_arrays():
+@pytest.mark.parametrize("x64", [False, True])
+def test_jax_arrays(x64):
     jax = pytest.importorskip("jax")
-    with jax.enable_x64(True):
+    with jax.enable_x64(x64):
         y = jax.numpy.asarray(real_series("nile"))
         result = kalman.fit_noise(y, 1.0, 1.0)
-        assert isinstance(result.q, jax.Array)
-        assert_allclose(result.log_likelihood, -633.46456, atol=1e-5, rtol=0)
-        assert_allclose(
-            kalman.log_likelihood(y, 1.0, 1.0, result.q, result.r), result.log_likelihood
-        )
+        again = kalman.log_likelihood(y, 1.0, 1.0, result.q, result.r)
+    for value in (result.log_likelihood, again):
+        assert isinstance(value, jax.Array)
+        assert value.dtype == y.dtype
+        assert_allclose(value, -633.46456, rtol=1e-7)
 
 
-def test_jax_without_double_precision_is_an_error():
+def test_a_jax_trace_without_double_precision_is_an_error():
     jax = pytest.importorskip("jax")
     with jax.enable_x64(False), pytest.raises(TypeError, match="jax_enable_x64"):
-        kalman.log_likelihood(jax.numpy.ones(5), 0.5, 1.0, 1.0, 1.0)
+        jax.jit(kalman.log_likelihood)(jax.numpy.ones(5), 0.5, 1.0, 1.0, 1.0)

@@ -6,7 +6,7 @@ from anyeig._backend import Array, device
 from anyeig._errors import LinAlgError, first_failure, label
 from anyeig._matrix import hermitian_part, identity, select
 from anyeig.kalman._blocks import concat, zeros
-from anyeig.kalman._model import Model, as_model, check_count
+from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._start import gramian, stability
 
 
@@ -45,10 +45,13 @@ def output_covariance(
            [1. , 2. , 3.5]])
     """
     n_steps = check_count("n_steps", n_steps, 1)
-    model = as_model(a=a, c=c, q=q, r=r, g=g)
-    backend, xp = model.backend, model.backend.xp
-    with backend.exact_arithmetic():
-        result = xp.astype(stacked_covariance(model, n_steps, burn_in), model.dtype, copy=False)
+
+    def form(model: Model) -> Array:
+        covariance = stacked_covariance(model, n_steps, burn_in)
+        return model.backend.xp.astype(covariance, model.dtype, copy=False)
+
+    backend, result = with_model(form, a=a, c=c, q=q, r=r, g=g)
+    xp = backend.xp
     index = first_failure(backend, ~xp.all(xp.isfinite(result), axis=(-2, -1)))
     if index is not None:
         message = f"{label('P', index)} overflows. Take fewer steps, or scale q and r down."

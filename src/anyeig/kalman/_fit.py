@@ -7,7 +7,7 @@ from anyeig._errors import LinAlgError, check_choice, first_failure, label
 from anyeig._matrix import epsilon, select
 from anyeig.kalman._gain import steady_gain
 from anyeig.kalman._maximize import Climb, approach, maximize, maximize_thoroughly
-from anyeig.kalman._model import Model, as_model, check_count
+from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._newton import settle
 from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._parameters import Parameters
@@ -137,16 +137,29 @@ def fit_noise(
     check_choice("multistart", multistart, (None, True, False))
     if tol is not None and not tol > 0:
         raise ValueError(f"tol must be positive; got {tol!r}")
-    model = as_model(y=y, a=a, c=c, g=g, inputs=inputs, b=b, d=d).constant()
-    if tol is None:
-        tol = SHORT_TOLERANCE if model.y.shape[-2] <= SHORT_SERIES else LONG_TOLERANCE
-    with model.backend.exact_arithmetic():
-        return _fit(model, structure == "full", multistart, tol, max_iterations)
+    backend, (result, shortfall) = with_model(
+        lambda model: _fit(model.constant(), structure == "full", multistart, tol, max_iterations),
+        y=y, a=a, c=c, g=g, inputs=inputs, b=b, d=d,
+    )  # fmt: skip
+    index = first_failure(backend, shortfall != 0)
+    if index is not None:
+        raise LinAlgError(
+            f"the fit of {label('y', index)} did not converge in {result.n_evaluations} "
+            f"evaluations: its log-likelihood may rise by {float(shortfall[index]):.1e}. "
+            'Raise max_iterations or tol, or fit fewer parameters with structure="diagonal" or g.',
+            index,
+            "no convergence",
+            result,
+        )
+    return result
 
 
 def _fit(
-    model: Model, full: bool, multistart: bool | None, tol: float, max_iterations: int
-) -> NoiseFit:
+    model: Model, full: bool, multistart: bool | None, tol: float | None, max_iterations: int
+) -> tuple[NoiseFit, Array]:
+    """Return the fit, and the rise that it still lacks: zero where it has converged."""
+    if tol is None:
+        tol = SHORT_TOLERANCE if model.y.shape[-2] <= SHORT_SERIES else LONG_TOLERANCE
     backend, xp = model.backend, model.backend.xp
     series = Series(model)
     space = Parameters(backend, model.a, (model.g.shape[-1], series.p), full)
@@ -181,17 +194,7 @@ def _fit(
     result = NoiseFit(
         q, r, value, q_error, r_error, gain, ~xp.any(flat, axis=-1), objective.evaluations
     )
-    index = first_failure(backend, ~converged)
-    if index is not None:
-        raise LinAlgError(
-            f"the fit of {label('y', index)} did not converge in {objective.evaluations} "
-            f"evaluations: its log-likelihood may rise by {float(climb.remaining[index]):.1e}. "
-            'Raise max_iterations or tol, or fit fewer parameters with structure="diagonal" or g.',
-            index,
-            "no convergence",
-            result,
-        )
-    return result
+    return result, select(xp, ~converged, climb.remaining)
 
 
 def _search(

@@ -1,12 +1,13 @@
 """The log-likelihood of given noise covariances, by the O(N) route or from P itself."""
 
+import functools
 from typing import Any
 
 from anyeig._backend import Array
 from anyeig._errors import LinAlgError, check_choice, first_failure, label
 from anyeig._matrix import select
 from anyeig.kalman._dense import FACTORIZATIONS, dense_log_likelihood
-from anyeig.kalman._model import Model, as_model, check_count
+from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._series import Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density, is_degenerate, normalized
 
@@ -65,13 +66,16 @@ def log_likelihood(
     check_choice("method", method, ("filter", *FACTORIZATIONS))
     if burn_in is not None:
         burn_in = check_count("burn_in", burn_in, 0)
-    model = as_model(y=y, a=a, c=c, q=q, r=r, g=g, inputs=inputs, b=b, d=d)
+    evaluate = functools.partial(_evaluate, burn_in=burn_in, method=method)
+    return with_model(evaluate, y=y, a=a, c=c, q=q, r=r, g=g, inputs=inputs, b=b, d=d)[1]
+
+
+def _evaluate(model: Model, burn_in: int | None, method: str) -> Array:
     backend, xp = model.backend, model.backend.xp
-    with backend.exact_arithmetic():
-        if method == "filter":
-            value = _by_filter(model, burn_in)
-        else:
-            value = dense_log_likelihood(model, burn_in, method)
+    if method == "filter":
+        value = _by_filter(model, burn_in)
+    else:
+        value = dense_log_likelihood(model, burn_in, method)
     index = first_failure(backend, ~xp.isfinite(value))
     if index is not None:
         raise LinAlgError(

@@ -1,5 +1,6 @@
 """Check a state-space model and its data, and bring them to standard shapes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array, Backend, backend_of
@@ -38,7 +39,23 @@ class Model(NamedTuple):
         return self._replace(**{name: self.backend.detach(x) for name, x in arrays.items()})
 
 
-def as_model(**named: Any) -> Model:
+def with_model(function: Callable[[Model], Any], **named: Any) -> tuple[Backend, Any]:
+    """Return the backend, and `function` of the model in whichever of its matrices are named.
+
+    The work is thousands of operations on small arrays. The adapter gets it in one piece, so that
+    it can run it where those are cheap.
+    """
+    backend = as_operands(**named).backend
+    arrays = {name: x for name, x in named.items() if backend_of(x) is not None}
+
+    def whole(runner: Backend, *values: Array) -> Any:
+        with runner.exact_arithmetic():
+            return function(_as_model(named | dict(zip(arrays, values, strict=True))))
+
+    return backend, backend.accelerate(whole, *arrays.values())
+
+
+def _as_model(named: dict[str, Any]) -> Model:
     """Check whichever of y, a, c, q, r, g, inputs, b and d are given."""
     backend, arrays, _ = as_operands(**named)
     xp = backend.xp
