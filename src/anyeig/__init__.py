@@ -1,6 +1,6 @@
 """Symmetric and Hermitian eigensolvers for any array library."""
 
-from anyeig import online
+from anyeig import kalman, online
 from anyeig._backend import Backend
 from anyeig._dense import EighResult, Route, eigh, eigvalsh, explain
 from anyeig._eighb import eighb
@@ -43,6 +43,7 @@ __all__ = [
     "expm",
     "factorize",
     "invsqrtm",
+    "kalman",
     "logm",
     "matrix_function",
     "matrix_function_jvp",

@@ -1,0 +1,84 @@
+"""Building and inverting the small block matrices that the other modules share."""
+
+from typing import Any
+
+from anyeig._backend import Array, Backend, device
+from anyeig._inputs import batch_shape
+from anyeig._matrix import diagonal, identity, select
+
+
+def eye(xp: Any, like: Array, rows: int, columns: int | None = None, k: int = 0) -> Array:
+    """Return ones on the `k`-th diagonal. As a factor, it picks out a block or pads one."""
+    return xp.eye(rows, columns or rows, k=k, dtype=like.dtype, device=device(like))
+
+
+def zeros(xp: Any, like: Array, *shape: int) -> Array:
+    return xp.zeros(shape, dtype=like.dtype, device=device(like))
+
+
+def pad(xp: Any, x: Array, before: int, after: int) -> Array:
+    """Surround square matrices with rows and columns of zeros."""
+    n = x.shape[-1]
+    frame = eye(xp, x, n, before + n + after, k=before)
+    return frame.mT @ (x @ frame)
+
+
+def block_diagonal(xp: Any, first: Array, second: Array) -> Array:
+    return pad(xp, first, 0, second.shape[-1]) + pad(xp, second, first.shape[-1], 0)
+
+
+def concat(xp: Any, matrices: list[Array], axis: int) -> Array:
+    """Join matrices along one of their last two axes, broadcasting their batch axes."""
+    batches = {tuple(x.shape[:-2]) for x in matrices}
+    if len(batches) > 1:
+        batch = batch_shape(**{str(shape): shape for shape in batches})
+        matrices = [
+            x if x.shape[:-2] == batch else xp.broadcast_to(x, (*batch, *x.shape[-2:]))
+            for x in matrices
+        ]
+    return xp.concat(matrices, axis=axis)
+
+
+def flatten(xp: Any, x: Array) -> Array:
+    """Merge the last two axes."""
+    return xp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+def inner(xp: Any, x: Array, y: Array) -> Array:
+    """Return the Frobenius inner product."""
+    return xp.sum(x * y, axis=(-2, -1))
+
+
+def transposed(xp: Any, matrices: Array) -> Array:
+    """Return the transposes as a copy: BLAS is much slower with a view as its small factor."""
+    return xp.reshape(flatten(xp, matrices.mT), matrices.mT.shape)
+
+
+def divide(backend: Backend, x: Array, right: Array, sign: int = 1) -> tuple[Array, Array, Array]:
+    """Return X⁻¹ `right`, X⁻¹ and ln|det X|. The last is NaN where det X lacks that sign.
+
+    The first is not a product with the second, which would lose twice as many digits.
+    """
+    xp = backend.xp
+    actual, log_det = xp.linalg.slogdet(x)
+    valid, unit = actual == sign, identity(xp, x)
+    if not (backend.is_on_host(valid) and xp.all(valid)):
+        x = xp.where(valid[..., None, None], x, unit)
+        log_det = select(xp, valid, log_det, xp.nan)
+    both = xp.linalg.solve(x, concat(xp, [xp.broadcast_to(unit, x.shape), right], axis=-1))
+    return both[..., x.shape[-1] :], both[..., : x.shape[-1]], log_det
+
+
+def apply(matrix: Array, vector: Array) -> Array:
+    return (matrix @ vector[..., None])[..., 0]
+
+
+def solve(xp: Any, matrix: Array, vector: Array) -> Array:
+    """Solve a positive definite system whose diagonal may span many orders of magnitude."""
+    unit = diagonal(xp, matrix) ** -0.5
+    scaled = matrix * outer(unit)
+    return unit * xp.linalg.solve(scaled, (unit * vector)[..., None])[..., 0]
+
+
+def outer(x: Array) -> Array:
+    return x[..., None] * x[..., None, :]

@@ -1,0 +1,124 @@
+"""The exact likelihood of a series, its score and its information, in O(N)."""
+
+import math
+
+from anyeig._backend import Array
+from anyeig._matrix import diagonal, from_basis, identity, select, to_basis
+from anyeig.kalman._blocks import block_diagonal, flatten, inner
+from anyeig.kalman._chain import Chain
+from anyeig.kalman._frame import has_spread, state_frame
+from anyeig.kalman._series import Noise, Series
+from anyeig.kalman._start import gramian
+from anyeig.kalman._steps import Steps
+
+# Directions are solved together until their sources hold this many numbers. That bounds the
+# memory; on three fits of 10⁴ steps, CPU time was within 15% from 2e4 to 1e6.
+BLOCK_ELEMENTS = 50_000
+
+# Outputs whose noises are this close to perfectly correlated leave two or three digits.
+DEGENERATE = 1e-13
+# Π is at least this share of R: well above rounding, and too small to cause any.
+LEAST_SHIFT = 1e-13
+
+
+class Smoother:
+    """A series smoothed under one noise model, which should be `normalized`.
+
+    Attributes
+    ----------
+    log_det, squares : ln det P and Yᵀ P⁻¹ Y, in standard units. NaN if P is singular.
+    """
+
+    def __init__(self, series: Series, noise: Noise) -> None:
+        self._series = series
+        backend, xp, n = series.backend, series.xp, series.n
+        shift = state_shift(series, noise)
+        self._frame = frame = state_frame(backend, shift)
+        # Without some noise of its own, an unstable state would overflow in a long segment.
+        trace = xp.sum(diagonal(xp, backend.detach(noise.step))[..., n:], axis=-1)
+        shift = shift + identity(xp, shift) * (LEAST_SHIFT * trace[..., None, None])
+        self._steps = steps = Steps(
+            backend, series.dynamics, noise.step, shift, series.sharing, series.observed, frame
+        )
+        start = to_basis(xp, block_diagonal(xp, frame, frame), series.prior(noise.start - shift))
+        self._chain = Chain(series.plan, steps.forms, start)
+        self.log_det = self._chain.log_det + steps.log_det
+
+        self._unknowns, self._adjoints, self._first = self._solve(
+            series.sources, series.start_source
+        )
+        self._products = Noise(self._adjoints.mT @ self._adjoints, self._first.mT @ self._first)
+        # As a sum of squared disturbances, this has no cancellation.
+        self.squares = self._along(noise, self._products)
+
+    def states(self) -> Array:
+        """Return a path that is close to the smoothed states."""
+        return self._unknowns[..., : self._series.n] @ self._frame.mT
+
+    def score_terms(self, directions: Noise) -> tuple[Array, Array]:
+        """Return Yᵀ P⁻¹ Ṗ P⁻¹ Y and tr(P⁻¹ Ṗ). The score is half their difference."""
+        step = self._steps.adjoint_variance(self._chain.inverse_blocks())
+        variances = Noise(step, from_basis(self._series.xp, self._frame, self._chain.start_block))
+        return self._along(directions, self._products), self._along(directions, variances)
+
+    def information(self, directions: Noise) -> Array:
+        """Return ½ Yᵀ P⁻¹ Ṗᵢ P⁻¹ Ṗⱼ P⁻¹ Y, for directions stacked along the first axis.
+
+        This is the average of the observed and the expected information (the AI matrix of
+        REML). It is semidefinite, and a row costs one solve with the factors at hand.
+        """
+        xp = self._series.xp
+        count = directions.step.shape[0]
+        together = max(1, BLOCK_ELEMENTS // max(1, math.prod(self._adjoints.shape)))
+        step_products, start_products = [], []
+        for begin in range(0, count, together):
+            block = slice(begin, min(begin + together, count))
+            sources = self._adjoints @ directions.step[block, ...]
+            start_source = self._first @ directions.start[block, ...]
+            _, adjoints, first = self._solve(sources, start_source)
+            step_products.append(self._adjoints.mT @ adjoints)
+            start_products.append(self._first.mT @ first)
+        rows = [
+            xp.moveaxis(flatten(xp, xp.concat(products)), 0, -2)
+            @ xp.moveaxis(flatten(xp, direction), 0, -1)
+            for products, direction in zip((step_products, start_products), directions, strict=True)
+        ]
+        twice = rows[0] + rows[1]
+        return (twice + twice.mT) / 4
+
+    def _solve(self, sources: Array, start_source: Array) -> tuple[Array, Array, Array]:
+        """Return the chain's unknowns, each step's adjoint, and that of the first state."""
+        unknowns, first = self._chain.solve(self._steps.loads(sources), start_source @ self._frame)
+        return unknowns, self._steps.adjoints(unknowns, sources), first @ self._frame.mT
+
+    def _along(self, noise: Noise, moments: Noise) -> Array:
+        xp = self._series.xp
+        return inner(xp, noise.step, moments.step) + inner(xp, noise.start, moments.start)
+
+
+def normalized(series: Series, noise: Noise) -> tuple[Noise, Array]:
+    """Return the noise divided by its size, and that. Pivoting needs it near the ties of one."""
+    xp = series.xp
+    size = xp.mean(diagonal(xp, series.backend.detach(noise.step)), axis=-1)
+    size = select(xp, size > 0, size, 1.0)
+    return Noise(*(x / size[..., None, None] for x in noise)), size
+
+
+def state_shift(series: Series, noise: Noise) -> Array:
+    """Return Π, the noise that n steps leave in the state: by then it has reached the outputs."""
+    n = series.n
+    shift = gramian(series.xp, series.a, noise.step[..., :n, :n], n)
+    return series.backend.detach(shift)
+
+
+def is_degenerate(
+    series: Series, noise: Noise, share: Array | float = DEGENERATE, floor: Array | float = 0.0
+) -> Array:
+    """Tell where a combination of the outputs has less than a `share` of their noise + `floor`."""
+    n = series.n
+    spread = series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
+    return ~has_spread(series.backend, spread, share, floor)
+
+
+def gaussian_log_density(count: Array, log_det: Array, squares: Array) -> Array:
+    return -(count * math.log(2 * math.pi) + log_det + squares) / 2
