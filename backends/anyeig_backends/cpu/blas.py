@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -34,3 +35,17 @@ def single_threaded() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _restore.close()
+
+
+def _forget_users() -> None:
+    """A forked child has none of the threads that held the limit, so none would restore it."""
+    global _users
+    _users = 0
+    _restore.close()
+    _lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_users
+    )

@@ -1,0 +1,83 @@
+"""Run the CPU kernels on fenced copies of their arrays. Linux and macOS only.
+
+numba's bounds checks do not see the raw pointers of the kernels. Here one end of each array, in
+turn the first and the last, touches a page that may not be read, and a canary lies past the other.
+"""
+
+import collections
+import ctypes
+import functools
+import importlib
+import mmap
+import pkgutil
+
+import numpy as np
+
+CANARY = 0xA5
+ROOM = 2**27  # bytes for one array; only the pages in use take memory
+
+matrices = collections.Counter()  # how many each kernel has been given
+_calls = collections.Counter()
+
+
+@functools.cache
+def _arena(argument):
+    """Return bytes that lie between two forbidden pages."""
+    raw = np.frombuffer(mmap.mmap(-1, ROOM + 2 * mmap.PAGESIZE), np.uint8)
+    for page in raw, raw[-mmap.PAGESIZE :]:
+        address, size = ctypes.c_void_p(page.ctypes.data), ctypes.c_size_t(mmap.PAGESIZE)
+        if ctypes.CDLL(None).mprotect(address, size, 0):
+            raise OSError("mprotect failed")
+    return raw[mmap.PAGESIZE : -mmap.PAGESIZE]
+
+
+def _fence(x, arena, at_end):
+    """Return a copy of x at one end of the arena, and its canary."""
+    if at_end:
+        start = ROOM - x.nbytes
+        canary = arena[start - mmap.PAGESIZE : start]
+    else:
+        start, canary = 0, arena[x.nbytes :][: mmap.PAGESIZE]
+    copy = np.ndarray(x.shape, x.dtype, arena, start)
+    copy[...], canary[:] = x, CANARY
+    copy.flags.writeable = x.flags.writeable
+    return copy, canary
+
+
+def _guarded(name, kernel):
+    def call(start, stop, *arguments):
+        matrices[name] += stop - start
+        _calls[name] += 1
+        fenced = {
+            i: _fence(x, _arena(i), at_end=_calls[name] % 2)
+            for i, x in enumerate(arguments)
+            if isinstance(x, np.ndarray)
+        }
+        kernel(start, stop, *(fenced[i][0] if i in fenced else x for i, x in enumerate(arguments)))
+        for i, (copy, canary) in fenced.items():
+            assert (canary == CANARY).all(), f"{name} wrote outside argument {i + 2}"
+            if copy.flags.writeable:
+                arguments[i][...] = copy
+            else:
+                assert copy.tobytes() == arguments[i].tobytes(), f"{name} changed input {i + 2}"
+
+    return call
+
+
+def install():
+    """Guard every kernel, for use by one thread, and fill new scratch memory with NaN."""
+    from anyeig_backends.cpu import kernels
+    from anyeig_backends.cpu.kernels import groups
+
+    for found in pkgutil.iter_modules(kernels.__path__):
+        module = importlib.import_module(f"{kernels.__name__}.{found.name}")
+        for name, value in list(vars(module).items()):
+            if getattr(value, "targetoptions", {}).get("nogil"):
+                setattr(module, name, _guarded(name, value))
+
+    def poisoned(*arguments, allocate=groups.workspace):
+        memory, integers = allocate(*arguments)
+        memory.view(np.uint8)[...] = 0xFF
+        return memory, integers
+
+    groups.workspace = poisoned
