@@ -97,7 +97,9 @@ def check(case):
 def compare(name, found, expected, axis=MATRIX, scale=None):
     """Hold the error, in units of n·eps of each matrix's own scale, to LAPACK's limit."""
     scale = largest(expected, axis) if scale is None else scale
-    ratios = np.abs(checks.widen(found) - expected) / scale / found.shape[-1] / checks.epsilon(found)
+    ratios = (
+        np.abs(checks.widen(found) - expected) / scale / found.shape[-1] / checks.epsilon(found)
+    )
     checks.within(f"{name} ratio", ratios, checks.RATIO_LIMIT)
 
 

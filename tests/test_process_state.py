@@ -17,7 +17,9 @@ CALLS = 10**4
 
 
 def digests(jobs):
-    return {job: hashlib.sha256(b"".join(bits(anyeig.eigh(*problem(job))))).hexdigest() for job in jobs}
+    return {
+        job: hashlib.sha256(b"".join(bits(anyeig.eigh(*problem(job))))).hexdigest() for job in jobs
+    }
 
 
 def print_digests():

@@ -1,5 +1,6 @@
 """anyeig among the caller's threads, and within the caller's thread settings."""
 
+import functools
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -129,7 +130,7 @@ def test_numpy_input_obeys_omp_num_threads(monkeypatch, route, setting, count):
 def test_tensors_obey_torch_set_num_threads(monkeypatch, request, route, count):
     torch = pytest.importorskip("torch")
     monkeypatch.setenv("OMP_NUM_THREADS", str(3 - count))
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(count)
     assert count_threads(monkeypatch, *map(torch.from_numpy, problem(route)), count) == count
     assert torch.get_num_threads() == count
