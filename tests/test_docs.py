@@ -50,5 +50,16 @@ def test_tight_binding(capsys):
     assert abs(_printed_number("tight_binding.py", r"fitted U = (\S+);", capsys) - 1.3) < 0.01
 
 
+def test_spectral_clustering(capsys):
+    assert _printed_number("spectral_clustering.py", r"([\d.]+) ?%", capsys) > 99
+
+
+def test_the_gradient_of_the_sharpness_predicts_its_fall(capsys):
+    runpy.run_path(str(ROOT / "examples" / "hessian.py"), run_name="__main__")
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    before, after, predicted = map(float, re.findall(r"\d+\.\d+", last_line))
+    assert before - after == pytest.approx(before - predicted, rel=0.2)
+
+
 def test_whitening(capsys):
     assert _printed_number("whitening.py", r"group is (\S+) from", capsys) < 1e-3

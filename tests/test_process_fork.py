@@ -42,7 +42,7 @@ def fork_between_and_during_calls():
     inside, leave = threading.Event(), threading.Event()
 
     def stay_inside_a_call():
-        with blas.single_threaded():
+        with blas.limit_process():
             inside.set()
             leave.wait()
 

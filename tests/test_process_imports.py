@@ -18,6 +18,7 @@ OWN = {"anyeig", "anyeig_backends"}
 ALLOWED = {
     "_backend.py": {"anyeig_backends", "array_api_compat"},  # the adapter table
     "_errors.py": {"numpy"},  # the base class of LinAlgError
+    "_random.py": {"numpy"},  # seeds
 }
 
 SMALL_JOBS = """

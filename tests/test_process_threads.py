@@ -27,8 +27,12 @@ def blas_threads():
     """Give BLAS a setting that is neither its default nor 1, and return a reader of it."""
     solve_and_check(*problem("lapack"))  # loads SciPy's BLAS
     blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
-    with blas.limit(limits=3):
-        yield lambda: {library["num_threads"] for library in blas.info()}
+    # Not `with`: while that is open, threadpoolctl ignores what other threads ask for.
+    with ThreadPoolExecutor(1) as pool:
+        limit = pool.submit(blas.limit, limits=3).result()
+    yield lambda: {library["num_threads"] for library in blas.info()}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(limit.restore_original_limits).result()
 
 
 def before_each_piece(monkeypatch, action):

@@ -6,7 +6,7 @@ import pytest
 import anyeig
 from anyeig_conformance import autodiff, checks, effort, families, routes
 
-COUNT = 203
+COUNT = 301
 # Each dtype meets small and large orders, and each order meets padding and its absence.
 DTYPES = ["float64", "float32", "complex128", "complex64"]
 if effort.is_long():
@@ -18,7 +18,7 @@ else:
     ]
 every_case = pytest.mark.parametrize(("n", "dtype", "masked"), CASES)
 # The first lanes, the ends of groups, and the last group, which is part full.
-ALONE = range(COUNT) if effort.is_long() else [0, 1, 2, 3, 15, 16, 101, 202]
+ALONE = range(COUNT) if effort.is_long() else [0, 1, 2, 3, 15, 16, 101, COUNT - 1]
 
 
 @pytest.fixture(autouse=True)

@@ -2,10 +2,27 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
 Arrays: TypeAlias = tuple[Array, ...]
+
+
+class Shaped(Protocol):
+    """What the arrays of every library have in common."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+# Public signatures take `ArrayT | Nested`: results have the type of an array, and Any for a list.
+Nested: TypeAlias = list[Any] | tuple[Any, ...]
+if TYPE_CHECKING:
+    import typing_extensions
+
+    ArrayT = typing_extensions.TypeVar("ArrayT", bound=Shaped, default=Any)
+else:
+    ArrayT = TypeVar("ArrayT")
 
 
 class Rule(Protocol):
@@ -149,6 +166,13 @@ def backend_of(x: object) -> Backend | None:
 def default_backend() -> Backend:
     """Return the adapter for input that belongs to no array library."""
     return _numpy()
+
+
+def products() -> Any:
+    """Return the adapters' module for sparse matrices and block products."""
+    from anyeig_backends import products
+
+    return products
 
 
 def _discover(x: object) -> Backend:

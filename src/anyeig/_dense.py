@@ -1,8 +1,8 @@
 """All eigenpairs of dense matrices."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
-from anyeig._backend import Array
+from anyeig._backend import Array, ArrayT, Nested
 from anyeig._delegate import delegated
 from anyeig._inputs import batch_shape
 from anyeig._metric import Metric
@@ -12,11 +12,11 @@ from anyeig._problem import Problem, pose
 from anyeig._product import product
 
 
-class EighResult(NamedTuple):
+class EighResult(NamedTuple, Generic[ArrayT]):
     """Eigenvalues in ascending order, and the eigenvectors as columns."""
 
-    eigenvalues: Array
-    eigenvectors: Array
+    eigenvalues: ArrayT
+    eigenvectors: ArrayT
 
 
 class Route(NamedTuple):
@@ -32,7 +32,7 @@ class Route(NamedTuple):
 
 @delegated
 def eigh(
-    a: Array,
+    a: ArrayT | Nested,
     b: Array | Metric | None = None,
     *,
     mask: Array | None = None,
@@ -41,7 +41,7 @@ def eigh(
     factor: Array | float | None = None,
     on_error: str = "raise",
     symmetrize: bool = False,
-) -> EighResult:
+) -> EighResult[ArrayT]:
     """Solve A z = λ z, or A z = λ B z, for stacks of Hermitian matrices.
 
     Parameters
@@ -110,14 +110,14 @@ def decompose(problem: Problem, broadening: str | None, factor: Any) -> EighResu
 
 @delegated
 def eigvalsh(
-    a: Array,
+    a: ArrayT | Nested,
     b: Array | Metric | None = None,
     *,
     mask: Array | None = None,
     scheme: str = "chol",
     on_error: str = "raise",
     symmetrize: bool = False,
-) -> Array:
+) -> ArrayT:
     """Return the eigenvalues of `eigh`, which describes the parameters, without the vectors."""
     problem = pose(a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize)
     rule = problem.rule(vectors=problem.backend.is_tracked(problem.a, problem.b))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, ArrayT, Backend, Nested
 from anyeig._delegate import delegated
 from anyeig._dense import EighResult, decompose
 from anyeig._inputs import as_operands, batch_shape, check_square, with_rank
@@ -15,7 +15,7 @@ from anyeig._product import product
 
 @delegated
 def eighb(
-    a: Array,
+    a: ArrayT | Nested,
     b: Array | Metric | None = None,
     scheme: str = "chol",
     broadening_method: str | None = "cond",
@@ -28,7 +28,7 @@ def eighb(
     l_inv: Array | None = None,
     on_error: str = "raise",
     symmetrize: bool = False,
-) -> EighResult:
+) -> EighResult[ArrayT]:
     """Solve A z = λ B z for zero-padded stacks, finding the padding itself.
 
     Padding is the trailing run of rows that are zero in `a` (and rows of the identity in `b`),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from anyeig._backend import Array, Arrays
+from anyeig._backend import Array, Arrays, ArrayT, Nested
 from anyeig._delegate import delegated
 from anyeig._dense import EighResult
 from anyeig._eigh_rule import EighRule
@@ -16,8 +16,8 @@ Pullback = Callable[[Array | None, Array | None], tuple[Array, Array | None]]
 
 @delegated
 def eigh_vjp(
-    a: Array, b: Array | Metric | None = None, **options: Any
-) -> tuple[EighResult, Pullback]:
+    a: ArrayT | Nested, b: Array | Metric | None = None, **options: Any
+) -> tuple[EighResult[ArrayT], Pullback]:
     """Solve as `eigh` does, with the same options, and return the reverse-mode derivative too.
 
     Returns
@@ -45,12 +45,12 @@ def eigh_vjp(
 
 @delegated
 def eigh_jvp(
-    a: Array,
+    a: ArrayT | Nested,
     a_dot: Array | None,
     b: Array | Metric | None = None,
     b_dot: Array | None = None,
     **options: Any,
-) -> tuple[EighResult, tuple[Array, Array]]:
+) -> tuple[EighResult[ArrayT], tuple[ArrayT, ArrayT]]:
     """Solve as `eigh` does, with the same options, and differentiate along `a_dot` and `b_dot`.
 
     Returns

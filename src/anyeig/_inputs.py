@@ -155,8 +155,11 @@ def as_parameter(backend: Backend, name: str, x: Any, like: Array) -> Array:
     return xp.astype(to_array(backend, name, x, like, like.dtype), like.dtype, copy=False)
 
 
-def sum_to_batch(xp: Any, x: Array | None, batch: tuple[int, ...]) -> Array | None:
-    """Sum a stack of cotangents over the axes along which its operand was broadcast."""
+def sum_to_batch(xp: Any, x: Array, batch: tuple[int, ...]) -> Array:
+    """Sum a stack of cotangents over the axes along which its operand was broadcast.
+
+    None stays None.
+    """
     if x is None:
         return None
     padded = (*[1] * (x.ndim - 2 - len(batch)), *batch)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
+from anyeig._backend import Array, ArrayT, Backend, Nested, device
 from anyeig._inputs import as_operands, check_square
 from anyeig._matrix import identity, indices, pairs, select
 
 
-def pack(matrices: Iterable[Array]) -> tuple[Array, Array]:
+def pack(matrices: Iterable[ArrayT | Nested]) -> tuple[ArrayT, ArrayT]:
     """Stack square matrices of different sizes, padded with zeros at the end.
 
     Parameters

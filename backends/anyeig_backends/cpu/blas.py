@@ -1,10 +1,14 @@
-"""Hold BLAS to one thread while anyeig's own threads use the cores."""
+"""Hold BLAS to one thread while anyeig's own threads use the cores.
+
+Some libraries keep that setting for each thread, and others for the whole process.
+"""
 
 import contextlib
 import functools
 import os
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 _lock = threading.Lock()
@@ -20,21 +24,37 @@ def _controller() -> Any:
     return threadpoolctl.ThreadpoolController()
 
 
+def limit_this_thread() -> Any:
+    """Return a context for each worker. Inside `limit_process` it restores no shared setting."""
+    return _controller().limit(limits=1, user_api="blas")
+
+
 @contextlib.contextmanager
-def single_threaded() -> Iterator[None]:
-    """The setting is the whole process's, so the last caller to leave restores it."""
-    global _users
-    with _lock:
-        if not _users:
-            _restore.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _users += 1
+def limit_process() -> Iterator[None]:
+    """The first caller to come sets the limit, and the last to leave restores it."""
+    keeper = _keeper(os.getpid())
+    entered = keeper.submit(_count, 1)
     try:
+        entered.result()
         yield
     finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _restore.close()
+        keeper.submit(_count, -1).result()
+
+
+@functools.cache
+def _keeper(process: int) -> ThreadPoolExecutor:
+    """threadpoolctl 3.8 lets only the thread that set a shared limit lift it."""
+    return ThreadPoolExecutor(1, thread_name_prefix="anyeig-blas")
+
+
+def _count(change: int) -> None:
+    global _users
+    with _lock:
+        _users += change
+        if _users == 0:
+            _restore.close()
+        elif _users == change:
+            _restore.enter_context(limit_this_thread())
 
 
 def _forget_users() -> None:

@@ -151,10 +151,14 @@ class _Job:
                     if rows is not None:
                         self.rows[chosen, :n, :n] = rows
 
+        def work_alone(pieces: Iterator[tuple[int, int]]) -> None:
+            with blas.limit_this_thread():
+                work(pieces)
+
         cores = self.host.thread_count()
         if tasks and routes.spreads(len(tasks), int(sizes[0]), cores):
-            with blas.single_threaded():
-                threads.share(work, len(tasks), 1, len(tasks), cores)
+            with blas.limit_process():
+                threads.share(work_alone, len(tasks), 1, len(tasks), cores)
         else:
             work(iter([(0, len(tasks))]))
 

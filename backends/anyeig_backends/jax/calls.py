@@ -24,9 +24,9 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     has_pullback = function.__name__ in _RETURNS_A_PULLBACK
     if _suits_numpy(args, kwargs):
         result = host.run(function, args, kwargs)
-        return (
-            _with_pullback(*result, lambda: function(*args, **kwargs)) if has_pullback else result
-        )
+        if has_pullback:
+            return _with_pullback(result[0], result[1], lambda: function(*args, **kwargs))
+        return result
     is_traced = facts.is_transforming()
     if is_traced and kwargs.get("on_error", "raise") == "raise":
         # Eager grad can read values, but a function should not fail differently once jitted.

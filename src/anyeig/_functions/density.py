@@ -1,8 +1,8 @@
 """Spectral projectors and density matrices."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
-from anyeig._backend import Array
+from anyeig._backend import Array, ArrayT, Nested
 from anyeig._delegate import delegated
 from anyeig._errors import check_choice
 from anyeig._functions import fermi
@@ -14,15 +14,15 @@ from anyeig._padding import zero_ghosts
 from anyeig._problem import pose
 
 
-class DensityResult(NamedTuple):
+class DensityResult(NamedTuple, Generic[ArrayT]):
     """The outputs of `density_matrix`, where f are the occupations and m their maximum."""
 
-    density: Array  # V diag(f) Vᴴ
-    energy_weighted_density: Array  # V diag(f w) Vᴴ
-    band_energy: Array  # Σ f w
-    entropy: Array  # −m Σ (p ln p + (1 − p) ln(1 − p)), with p = f/m
-    fermi_level: Array
-    occupations: Array
+    density: ArrayT  # V diag(f) Vᴴ
+    energy_weighted_density: ArrayT  # V diag(f w) Vᴴ
+    band_energy: ArrayT  # Σ f w
+    entropy: ArrayT  # −m Σ (p ln p + (1 − p) ln(1 − p)), with p = f/m
+    fermi_level: ArrayT
+    occupations: ArrayT
 
 
 class _Filling(NamedTuple):
@@ -35,7 +35,7 @@ class _Filling(NamedTuple):
 
 @delegated
 def projector(
-    a: Array,
+    a: ArrayT | Nested,
     k: Array | int,
     *,
     b: Array | Metric | None = None,
@@ -43,7 +43,7 @@ def projector(
     mask: Array | None = None,
     on_error: str = "raise",
     symmetrize: bool = False,
-) -> Array:
+) -> ArrayT:
     """Return Vₖ Vₖᴴ for k eigenvectors, with derivatives that are exact at ties on either side.
 
     Parameters
@@ -93,7 +93,7 @@ def projector(
 
 @delegated
 def density_matrix(
-    h: Array,
+    h: ArrayT | Nested,
     s: Array | Metric | None = None,
     *,
     n_electrons: Array | float | None = None,
@@ -103,7 +103,7 @@ def density_matrix(
     mask: Array | None = None,
     on_error: str = "raise",
     symmetrize: bool = False,
-) -> DensityResult:
+) -> DensityResult[ArrayT]:
     """Fill the levels of H c = w S c. First and second derivatives are exact at ties.
 
     Parameters

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from anyeig._backend import Array
+from anyeig._backend import Array, ArrayT, Nested
 from anyeig._delegate import delegated
 from anyeig._functions import elementary
 from anyeig._functions.divided import make_jet
@@ -20,14 +20,14 @@ Elementwise = Callable[[Array], Array]
 
 @delegated
 def matrix_function(
-    a: Array,
+    a: ArrayT | Nested,
     f: Elementwise,
     *,
     df: Elementwise | None = None,
     mask: Array | None = None,
     on_error: str = "raise",
     symmetrize: bool = False,
-) -> Array:
+) -> ArrayT:
     """Return V f(w) Vᴴ, with first and second derivatives that are exact at repeated eigenvalues.
 
     Parameters
@@ -59,8 +59,12 @@ def matrix_function(
 
 @delegated
 def sqrtm(
-    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
-) -> Array:
+    a: ArrayT | Nested,
+    *,
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> ArrayT:
     """Return the square root of positive semidefinite matrices. See `matrix_function`.
 
     Eigenvalues that are negative only by rounding count as zero; others are an error.
@@ -70,45 +74,61 @@ def sqrtm(
 
 @delegated
 def invsqrtm(
-    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
-) -> Array:
+    a: ArrayT | Nested,
+    *,
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> ArrayT:
     """Return the inverse square root of positive definite matrices. See `matrix_function`."""
     return _evaluate(a, _NAMED[invsqrtm], mask, on_error, symmetrize)
 
 
 @delegated
 def logm(
-    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
-) -> Array:
+    a: ArrayT | Nested,
+    *,
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> ArrayT:
     """Return the logarithm of positive definite matrices. See `matrix_function`."""
     return _evaluate(a, _NAMED[logm], mask, on_error, symmetrize)
 
 
 @delegated
 def expm(
-    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
-) -> Array:
+    a: ArrayT | Nested,
+    *,
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> ArrayT:
     """Return the exponential of Hermitian matrices. See `matrix_function`."""
     return _evaluate(a, _NAMED[expm], mask, on_error, symmetrize)
 
 
 @delegated
 def nearest_psd(
-    a: Array, *, mask: Array | None = None, on_error: str = "raise", symmetrize: bool = False
-) -> Array:
+    a: ArrayT | Nested,
+    *,
+    mask: Array | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> ArrayT:
     """Return the nearest positive semidefinite matrices. See `matrix_function`."""
     return _evaluate(a, _NAMED[nearest_psd], mask, on_error, symmetrize)
 
 
 @delegated
 def powm(
-    a: Array,
+    a: ArrayT | Nested,
     p: Array | float,
     *,
     mask: Array | None = None,
     on_error: str = "raise",
     symmetrize: bool = False,
-) -> Array:
+) -> ArrayT:
     """Return a real power of Hermitian matrices. See `matrix_function`.
 
     `p` is a number, or an array with one for each matrix, which gets derivatives. A fractional
@@ -131,8 +151,8 @@ _NAMED: dict[Any, Callable[[Spectrum], Rows]] = {
 
 @delegated
 def matrix_function_vjp(
-    a: Array, f: Elementwise, *, df: Elementwise | None = None, **options: Any
-) -> tuple[Array, Callable[[Array], Array]]:
+    a: ArrayT | Nested, f: Elementwise, *, df: Elementwise | None = None, **options: Any
+) -> tuple[ArrayT, Callable[[Array], ArrayT]]:
     """Return `matrix_function(a, f)` and its pullback, which maps F̄ to Ā, without autodiff.
 
     `f` is real and comes with `df`, or is one of `sqrtm`, `invsqrtm`, `logm`, `expm` and
@@ -145,8 +165,13 @@ def matrix_function_vjp(
 
 @delegated
 def matrix_function_jvp(
-    a: Array, a_dot: Array, f: Elementwise, *, df: Elementwise | None = None, **options: Any
-) -> tuple[Array, Array]:
+    a: ArrayT | Nested,
+    a_dot: Array,
+    f: Elementwise,
+    *,
+    df: Elementwise | None = None,
+    **options: Any,
+) -> tuple[ArrayT, ArrayT]:
     """Return `matrix_function(a, f)` and its derivative along `a_dot`, as `matrix_function_vjp`."""
     result, derivative, _ = _linearize(a, f, df, options)
     return result, derivative("a_dot", a_dot)

@@ -1,25 +1,13 @@
 """Operations on blocks of columns. None needs the standard's `linalg` extension."""
 
-import math
 from typing import Any
 
-import numpy as np
-
 from anyeig._backend import Array, device
-from anyeig._matrix import adjoint, conj, is_complex, real, select
+from anyeig._matrix import adjoint, conj, real, select
+from anyeig._random import Generator, normal
 
 
-def normal(xp: Any, rng: np.random.Generator, shape: tuple[int, ...], like: Array) -> Array:
-    """Return standard normal entries. NumPy draws them, so every library gets the same ones."""
-    x: Array = rng.standard_normal(shape)
-    if is_complex(xp, like):
-        x = (x + 1j * rng.standard_normal(shape)) / math.sqrt(2)
-    if xp.finfo(like.dtype).bits == 32:  # some devices have no double precision
-        x = x.astype(np.complex64 if is_complex(xp, like) else np.float32)
-    return xp.asarray(x, dtype=like.dtype, device=device(like))
-
-
-def draw(xp: Any, rng: np.random.Generator, n: int, m: int, like: Array) -> Array:
+def draw(xp: Any, rng: Generator, n: int, m: int, like: Array) -> Array:
     """Return m random unit columns."""
     x = normal(xp, rng, (n, m), like)
     return x / norms(xp, x)

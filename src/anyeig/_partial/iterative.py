@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from anyeig._backend import Array, Backend, device
 from anyeig._checks import asymmetry_tolerance
 from anyeig._matrix import total
@@ -23,6 +21,7 @@ from anyeig._partial.spectrum import survey
 from anyeig._partial.terms import Terms
 from anyeig._partial.vetting import Vetted, fault, vet
 from anyeig._phase import fix_phase
+from anyeig._random import generator
 
 # Columns that vet a matrix. Asymmetry shows between any two.
 _PROBE_COLUMNS = 4
@@ -51,7 +50,7 @@ def _solve(
     operands: Operands, request: Request, report: Callable[[float], None]
 ) -> PartialEighResult:
     backend, k, n = operands.a.backend, request.k, operands.a.n
-    xp, rng = backend.xp, np.random.default_rng(request.seed)
+    xp, rng = backend.xp, generator(request.seed)
     probe = draw(xp, rng, n, _PROBE_COLUMNS, operands.a.like)
     tolerance = asymmetry_tolerance(operands.input_eps, request.symmetrize)
     a = vet("a", operands.a, probe, tolerance)

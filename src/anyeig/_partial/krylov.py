@@ -1,12 +1,11 @@
 """Block Lanczos with full reorthogonalisation, which the solvers and the learners all rest on."""
 
-import numpy as np
-
 from anyeig._backend import Array, Backend
 from anyeig._matrix import epsilon, identity
 from anyeig._partial.columns import inner, squared_norm
 from anyeig._partial.storage import Product
 from anyeig._partial.subspace import bordered, orthonormal_completion, small_eigh
+from anyeig._random import Generator
 
 # The basis grows by copying, so it is kept in pieces of about this many columns.
 _PIECE_COLUMNS = 16
@@ -15,9 +14,7 @@ _PIECE_COLUMNS = 16
 class KrylovSpace:
     """The span of X, AX, A²X, … for orthonormal columns X and a Hermitian A, grown on request."""
 
-    def __init__(
-        self, backend: Backend, product: Product, start: Array, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, backend: Backend, product: Product, start: Array, rng: Generator) -> None:
         self._backend, self._product, self._rng = backend, product, rng
         self.width = start.shape[1]
         self._pieces: list[Array] = []  # of the basis, transposed so that they grow by whole rows

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, Backend, backend_of, device
+from anyeig._backend import Array, Backend, backend_of, device, products
 from anyeig._inputs import as_operands, batch_shape, check_square, to_array
 from anyeig._matrix import epsilon, is_complex, total
 from anyeig._metric import Metric
@@ -57,15 +57,13 @@ def gather(a: Any, b: Any, preconditioner: Any, v0: Any) -> Operands:
 
 def _split(name: str, x: Any) -> dict[str, Any]:
     """Name the terms of a sum. A nested list of numbers, or a list of rows, is one matrix."""
-    from anyeig_backends import products
-
     if x is None:
         return {}
     if isinstance(x, (list, tuple)) and any(len(getattr(t, "shape", ())) >= 2 for t in x):
-        return {f"{name}[{i}]": products.recognise(term) for i, term in enumerate(x)}
+        return {f"{name}[{i}]": products().recognise(term) for i, term in enumerate(x)}
     if callable(x) and not hasattr(x, "shape"):
         raise TypeError(f"{name} is a function; wrap it in anyeig.Operator(f, n, like=...)")
-    return {name: products.recognise(x)}
+    return {name: products().recognise(x)}
 
 
 def _entries(term: Any) -> Any:

@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from anyeig._backend import Array
 from anyeig._matrix import epsilon
 from anyeig._partial.columns import draw
 from anyeig._partial.storage import Product
 from anyeig._partial.terms import Terms
+from anyeig._random import Generator
 
 
 @dataclass
@@ -20,7 +19,7 @@ class Pencil:
     sign: int
     b: Product | None
     preconditioner: Product | None
-    rng: np.random.Generator
+    rng: Generator
     norm_a: float = 0.0  # estimates from below, which rise as the spectrum is explored
     norm_b: float = 1.0
     n_matvecs: int = 0

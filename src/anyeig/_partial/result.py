@@ -1,11 +1,11 @@
 """What `partial_eigh` returns."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
-from anyeig._backend import Array
+from anyeig._backend import ArrayT
 
 
-class PartialEighResult(NamedTuple):
+class PartialEighResult(NamedTuple, Generic[ArrayT]):
     """A few eigenpairs, with the evidence for them.
 
     Attributes
@@ -22,8 +22,8 @@ class PartialEighResult(NamedTuple):
         Columns multiplied by A, over the whole batch. A dense solve counts as n.
     """
 
-    eigenvalues: Array
-    eigenvectors: Array
-    residual_norms: Array
-    converged: Array
+    eigenvalues: ArrayT
+    eigenvectors: ArrayT
+    residual_norms: ArrayT
+    converged: ArrayT
     n_matvecs: int

@@ -1,11 +1,10 @@
 """`partial_eigh`: check the options, choose a route, and gather a batch."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from anyeig._backend import Array, Backend, device
 from anyeig._errors import LinAlgError, check_choice, label
@@ -116,7 +115,7 @@ def partial_eigh(
         if _is_dense_better(operands, request):
             return solve_densely(operands, request.k, which, on_error, symmetrize)
         results = []
-        for done, index in enumerate(np.ndindex(operands.batch)):
+        for done, index in enumerate(itertools.product(*map(range, operands.batch))):
             with backend.exact_arithmetic():
                 report = functools.partial(advance_to, done)
                 results.append(_solve_entry(operands, index, request, on_error, report))

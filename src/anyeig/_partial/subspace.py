@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from anyeig._backend import Array, Backend
 from anyeig._errors import LinAlgError
 from anyeig._matrix import adjoint, diagonal, epsilon, hermitian_part, pairs
@@ -12,6 +10,7 @@ from anyeig._partial.goal import Goal, Ritz
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.storage import Product
 from anyeig._partial.vetting import fault
+from anyeig._random import Generator
 
 # Two passes suffice unless the first met pure rounding noise.
 _MAX_PASSES = 4
@@ -98,7 +97,7 @@ def orthonormal_completion(
     backend: Backend,
     x: Array,
     m: int,
-    rng: np.random.Generator,
+    rng: Generator,
     against: Array | None = None,
     b: Product | None = None,
 ) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
+from anyeig._backend import Array, Backend, device, products
 from anyeig._matrix import adjoint, diagonal, total
 from anyeig._partial.storage import Coordinates, Product
 
@@ -49,23 +49,19 @@ class Terms:
     @functools.cached_property
     def product(self) -> Product:
         """The function x → A x of a single matrix."""
-        from anyeig_backends import products
-
         parts = list(self.operators)
         if self.dense is not None:
-            parts.append(products.dense_product(self.backend, self.dense, self.is_hermitian))
+            parts.append(products().dense_product(self.backend, self.dense, self.is_hermitian))
         if self.sparse is not None:
-            parts.append(products.sparse_product(self.backend, self.sparse))
+            parts.append(products().sparse_product(self.backend, self.sparse))
         if not parts:
             return self.backend.xp.zeros_like
         return parts[0] if len(parts) == 1 else lambda x: total(*(part(x) for part in parts))
 
     def to_dense(self) -> Array:
-        from anyeig_backends import products
-
         parts = [self.dense]
         if self.sparse is not None:
-            parts.append(products.to_dense(self.backend, self.sparse))
+            parts.append(products().to_dense(self.backend, self.sparse))
         if self.operators:
             eye = self.backend.xp.eye(self.n, dtype=self.like.dtype, device=device(self.like))
             parts += [operator(eye) for operator in self.operators]
@@ -106,13 +102,11 @@ class Terms:
 
     def plus(self, other: "Terms") -> "Terms":
         """Add the stored parts of another matrix. Sparse entries at one place become one."""
-        from anyeig_backends import products
-
         sparse = self.sparse or other.sparse
         if self.sparse and other.sparse:
             sparse = self.sparse.plus(self.backend.xp, other.sparse)
         if other.sparse and sparse:
-            sparse = products.merged(self.backend, sparse)
+            sparse = products().merged(self.backend, sparse)
         return replace(self, dense=total(self.dense, other.dense), sparse=sparse)
 
     def symmetrized(self, sign: int = 1) -> "Terms":

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from anyeig import _errors as errors
-from anyeig._backend import Array
+from anyeig._backend import Array, products
 from anyeig._checks import clean, rounding_noise
 from anyeig._errors import LinAlgError
 from anyeig._matrix import adjoint, epsilon, largest_entry
@@ -94,8 +94,6 @@ def is_plainly_asymmetric(terms: Terms, tolerance: float) -> bool:
 
 
 def _absolute_row_sums(terms: Terms) -> Array:
-    from anyeig_backends import products
-
     assert terms.sparse is not None
-    merged = replace(terms, sparse=products.merged(terms.backend, terms.sparse))
+    merged = replace(terms, sparse=products().merged(terms.backend, terms.sparse))
     return merged.map(terms.backend.xp.abs).row_sums()

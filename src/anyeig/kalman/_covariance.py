@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anyeig._backend import Array, device
+from anyeig._backend import Array, ArrayT, Nested, device
 from anyeig._errors import LinAlgError, first_failure, label
 from anyeig._matrix import hermitian_part, identity, select
 from anyeig.kalman._blocks import concat, zeros
@@ -11,8 +11,15 @@ from anyeig.kalman._start import gramian, stability
 
 
 def output_covariance(
-    a: Any, c: Any, q: Any, r: Any, n_steps: int, *, burn_in: int | None = None, g: Any = None
-) -> Array:
+    a: ArrayT | Nested,
+    c: Any,
+    q: Any,
+    r: Any,
+    n_steps: int,
+    *,
+    burn_in: int | None = None,
+    g: Any = None,
+) -> ArrayT:
     """Return the covariance P = 𝕆 (I ⊗ Q) 𝕆ᵀ + I ⊗ R of `n_steps` stacked outputs.
 
     Block (t, i) of 𝕆 is C A^(K+t−1−i) for i < K + t, where K is the burn-in.

@@ -1,8 +1,8 @@
 """Maximum-likelihood estimates of Q and R."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
-from anyeig._backend import Array
+from anyeig._backend import Array, ArrayT, Nested
 from anyeig._errors import LinAlgError, check_choice, first_failure, label
 from anyeig._matrix import epsilon, select
 from anyeig.kalman._gain import steady_gain
@@ -27,7 +27,7 @@ FEW_GAPS = 0.8
 STALLED = 1e-8
 
 
-class NoiseFit(NamedTuple):
+class NoiseFit(NamedTuple, Generic[ArrayT]):
     """The result of `fit_noise`. Arrays have the batch shape in front.
 
     Attributes
@@ -48,18 +48,18 @@ class NoiseFit(NamedTuple):
         How many times the likelihood and its derivatives were evaluated.
     """
 
-    q: Array
-    r: Array
-    log_likelihood: Array
-    q_error: Array
-    r_error: Array
-    gain: Array
-    identifiable: Array
+    q: ArrayT
+    r: ArrayT
+    log_likelihood: ArrayT
+    q_error: ArrayT
+    r_error: ArrayT
+    gain: ArrayT
+    identifiable: ArrayT
     n_evaluations: int
 
 
 def fit_noise(
-    y: Any,
+    y: ArrayT | Nested,
     a: Any,
     c: Any,
     *,
@@ -71,7 +71,7 @@ def fit_noise(
     multistart: bool | None = None,
     tol: float | None = None,
     max_iterations: int = 500,
-) -> NoiseFit:
+) -> NoiseFit[ArrayT]:
     """Estimate the noise covariances of a known linear system from its outputs.
 
     The model is

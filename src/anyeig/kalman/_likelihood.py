@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from anyeig._backend import Array
+from anyeig._backend import Array, ArrayT, Nested
 from anyeig._errors import LinAlgError, check_choice, first_failure, label
 from anyeig._matrix import select
 from anyeig.kalman._dense import FACTORIZATIONS, dense_log_likelihood
@@ -13,7 +13,7 @@ from anyeig.kalman._smoother import Smoother, gaussian_log_density, is_degenerat
 
 
 def log_likelihood(
-    y: Any,
+    y: ArrayT | Nested,
     a: Any,
     c: Any,
     q: Any,
@@ -25,7 +25,7 @@ def log_likelihood(
     inputs: Any = None,
     b: Any = None,
     d: Any = None,
-) -> Array:
+) -> ArrayT:
     """Return the Gaussian log-likelihood −½ (N p ln 2π + ln det P + Yᵀ P⁻¹ Y) of a series.
 
     It is differentiable in every array argument, also where Q or R is singular.

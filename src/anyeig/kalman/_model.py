@@ -24,11 +24,11 @@ class Model(NamedTuple):
     a: Array
     c: Array
     g: Array
-    q: Array | None
-    r: Array | None
-    y: Array | None  # less the inputs' direct effect, and zero where missing
-    observed: Array | None  # None if nothing is missing
-    drive: Array | None
+    q: Array  # this and the rest are None where a call has no use for them
+    r: Array
+    y: Array  # less the inputs' direct effect, and zero where missing
+    observed: Array  # None if nothing is missing
+    drive: Array
 
     def constant(self) -> "Model":
         """Return the model without derivatives, for code that branches on its values."""

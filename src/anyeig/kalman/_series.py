@@ -75,7 +75,7 @@ class Series:
         observed = None if model.observed is None else xp.astype(model.observed, c.dtype)
         self.sharing = share_steps(backend, c, observed, self.n_steps)
         self.observed = None if observed is None else self.sharing.compress(observed)
-        counts = self.n_steps if observed is None else self.sharing.total(self.observed.mT)
+        counts = self.n_steps if self.observed is None else self.sharing.total(self.observed.mT)
         self.counts = counts * xp.ones_like(self.output_unit)
         self.n_observed = self.freedom = xp.sum(self.counts, axis=-1)
         self.log_jacobian = 2 * xp.sum(self.counts * xp.log(self.output_unit), axis=-1)

@@ -22,6 +22,7 @@ def undetermined(objective: Objective, interior: Point) -> Array:
     own = diagonal(xp, information)
     unit = (own + 1e-3 * xp.max(own, axis=-1, keepdims=True)) ** -0.5
     scaled = information * outer(unit)
+    vectors: Array
     values, vectors = objective.series.backend.eigh(scaled, vectors=True)
     return apply(vectors**2, xp.astype(values < FLAT, values.dtype)) > INVOLVED
 

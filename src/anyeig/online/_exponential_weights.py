@@ -2,9 +2,8 @@
 
 import math
 
-import numpy as np
-
 from anyeig._backend import Array
+from anyeig._random import Generator
 from anyeig.online._learner import Learner
 from anyeig.online._spectral import exponential_direction
 
@@ -39,7 +38,7 @@ class ExponentialWeights(Learner):
     True
     """
 
-    def _choose(self, rng: np.random.Generator) -> Array:
+    def _choose(self, rng: Generator) -> Array:
         eta = math.sqrt(2 * math.log(4 * self._n) / self._horizon)
         u = self._space.normal(rng, self._n, 1)
         return exponential_direction(self._space, self._multiply, eta / 2, u, rng)

@@ -4,12 +4,11 @@ import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
-import numpy as np
-
 from anyeig._backend import Array
 from anyeig._matrix import adjoint, real
 from anyeig._partial.options import whole_number
 from anyeig._phase import fix_phase
+from anyeig._random import Generator, generator
 from anyeig.online._options import STATE_VERSION, as_positive, check_version
 from anyeig.online._rounds import as_term
 from anyeig.online._running_sum import RunningSum
@@ -38,7 +37,7 @@ class Learner(ABC):
         self._next_play: Array | None = None
 
     @abstractmethod
-    def _choose(self, rng: np.random.Generator) -> Array:
+    def _choose(self, rng: Generator) -> Array:
         """Return this round's play, as a unit column."""
 
     def predict(self) -> Array:
@@ -133,9 +132,9 @@ class Learner(ABC):
             self._next_play = self._choose(self._generator(self._rounds + 1))
         return self._next_play
 
-    def _generator(self, index: int) -> np.random.Generator:
+    def _generator(self, index: int) -> Generator:
         """Return the draws of one round, or of the set-up at 0. No generator need be stored."""
-        return np.random.default_rng([self._seed, index])
+        return generator([self._seed, index])
 
     def _multiply(self, x: Array) -> Array:
         return self._sum.multiply(x)

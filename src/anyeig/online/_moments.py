@@ -3,10 +3,8 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from anyeig._backend import Array
-from anyeig._matrix import adjoint, conj
+from anyeig._matrix import adjoint, conj, real
 from anyeig.online._sketch import ROUTINE, THOROUGH, Effort, compress, sketch_size
 from anyeig.online._space import Space
 
@@ -45,26 +43,33 @@ def no_rows(space: Space, n: int, k: int) -> Moments:
 
 def add_rows(space: Space, old: Moments, rows: Array, k: int, half_life: float | None) -> Moments:
     """Return the moments after more rows, the last of which has weight 1."""
-    count = rows.shape[0]
-    weights = np.ones(count)
+    xp, count = space.xp, rows.shape[0]
+    weights = xp.ones(count, dtype=space.dtype, device=space.device)
     if half_life is not None:
         old = _fade(old, 0.5 ** (count / half_life))
-        weights = 0.5 ** (np.arange(count - 1, -1, -1) / half_life)
-    weight = old.weight + float(weights.sum())
-    mean = space.from_host(weights / weights.sum()) @ rows
+        ages = xp.arange(count - 1, -1, -1, device=space.device)
+        weights = 0.5 ** (xp.astype(ages, real(xp, weights).dtype) / half_life) * weights
+    added, squared = (_total_weight(count, half_life, power) for power in (1, 2))
+    weight, mean = old.weight + added, (weights / added) @ rows
     shift, old_share = mean - old.mean, old.weight / weight
     # About this point, the scatter of the rows includes the term for the shift between the means.
     centred = rows - (mean - math.sqrt(old_share) * shift)
     if half_life is not None:
-        centred = centred * space.from_host(np.sqrt(weights))[:, None]
+        centred = centred * xp.sqrt(weights)[:, None]
     effort = ROUTINE if old_share > MIN_OLD_SHARE else THOROUGH
     return Moments(
         weight,
-        old.squared_weight + float(weights @ weights),
+        old.squared_weight + squared,
         old.trace + space.squared_norm(centred),
         mean - old_share * shift,
         _spread_with(space, old, centred, k, effort),
     )
+
+
+def _total_weight(count: int, half_life: float | None, power: int) -> float:
+    """Sum a power of the weights of the last rows, as a geometric series."""
+    rate = 0.0 if half_life is None else -power * math.log(2) / half_life
+    return math.expm1(rate * count) / math.expm1(rate) if rate else float(count)
 
 
 def combine(space: Space, a: Moments, b: Moments, k: int) -> Moments:

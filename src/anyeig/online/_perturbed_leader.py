@@ -3,9 +3,8 @@
 import math
 from functools import cached_property
 
-import numpy as np
-
 from anyeig._backend import Array
+from anyeig._random import Generator
 from anyeig.online._learner import Learner
 from anyeig.online._running_sum import RunningSum
 from anyeig.online._spectral import leading_pair
@@ -52,7 +51,7 @@ class PerturbedLeader(Learner):
         v = self._space.normal(self._generator(0), self._n, 1)
         return RunningSum.of(self._space, self._n, vectors=math.sqrt(c) * v)
 
-    def _choose(self, rng: np.random.Generator) -> Array:
+    def _choose(self, rng: Generator) -> Array:
         space = self._space
 
         def multiply(x: Array) -> Array:

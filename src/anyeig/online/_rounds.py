@@ -2,7 +2,7 @@
 
 import math
 
-from anyeig._backend import Array
+from anyeig._backend import Array, products
 from anyeig._checks import asymmetry_tolerance
 from anyeig._errors import LinAlgError
 from anyeig._inputs import as_operands
@@ -14,9 +14,7 @@ from anyeig.online._space import Space
 
 def as_term(space: Space, a: Array, n: int, scale: float) -> RunningSum:
     """Return the Hermitian part of a/scale, in memory of its own."""
-    from anyeig_backends import products
-
-    sparse = products.recognise(a)
+    sparse = products().recognise(a)
     is_sparse = isinstance(sparse, Coordinates)
     entries = sparse.values if is_sparse else a
     x = space.backend.detach(space.accept("a_t", entries))

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from anyeig._backend import Array
 from anyeig._matrix import adjoint
 from anyeig._partial.krylov import KrylovSpace
+from anyeig._random import generator
 from anyeig.online._space import Space
 
 # A sketch has this many rows beyond the k components, or k/4 if that is more. On flat and on
@@ -82,7 +81,7 @@ def _leading_pairs(
         return xp.maximum(values[:size], xp.full_like(values[:size], space.limits.smallest_normal))
 
     if depths := [depth for depth in effort.depths if depth * size <= MAX_FILL * order]:
-        krylov = KrylovSpace(space.backend, multiply, start, np.random.default_rng(0))
+        krylov = KrylovSpace(space.backend, multiply, start, generator(0))
         for depth in depths:
             values, coordinates = space.descending(*krylov.grow(depth * size))
             values = leading(values)

@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from anyeig._backend import Array, backend_of, device
 from anyeig._errors import LinAlgError
 from anyeig._inputs import as_operands, to_array
 from anyeig._matrix import is_complex, real
-from anyeig._partial.columns import normal, squared_norm
+from anyeig._partial.columns import squared_norm
 from anyeig._partial.subspace import small_eigh
+from anyeig._random import Generator, normal
 
 
 class Space:
@@ -52,10 +51,7 @@ class Space:
     def zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, dtype=self.dtype, device=self.device)
 
-    def from_host(self, x: np.ndarray) -> Array:
-        return self.xp.asarray(x, dtype=self.dtype, device=self.device)
-
-    def normal(self, rng: np.random.Generator, *shape: int) -> Array:
+    def normal(self, rng: Generator, *shape: int) -> Array:
         """Draw standard normal entries, which are the same on every backend."""
         return normal(self.xp, rng, shape, self.zeros(0))
 

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from anyeig._backend import Array
 from anyeig._matrix import adjoint, conj, identity
 from anyeig._partial.krylov import KrylovSpace
 from anyeig._partial.storage import Product
+from anyeig._random import Generator
 from anyeig.online._space import Space
 
 # Up to this order a dense solve beats Lanczos: a round took 0.8 ms at n = 48, and 1.3 ms at 49.
@@ -21,7 +20,7 @@ MIN_PROGRESS = 1e-7
 
 
 def leading_pair(
-    space: Space, multiply: Product, start: Array, rng: np.random.Generator
+    space: Space, multiply: Product, start: Array, rng: Generator
 ) -> tuple[float, Array]:
     """Return the largest eigenvalue and its unit vector, searching from the column `start`."""
     if start.shape[0] <= MAX_DENSE_ORDER:
@@ -43,7 +42,7 @@ def leading_pair(
 
 
 def exponential_direction(
-    space: Space, multiply: Product, rate: float, start: Array, rng: np.random.Generator
+    space: Space, multiply: Product, rate: float, start: Array, rng: Generator
 ) -> Array:
     """Return the unit vector along exp(rate·A)·start."""
     xp, n = space.xp, start.shape[0]
