@@ -16,7 +16,7 @@ OWN = {"anyeig", "anyeig_backends"}
 
 # What a module of the core may import, besides the core and the standard library.
 ALLOWED = {
-    "_backend.py": {"anyeig_backends", "array_api_compat"},  # the adapter table
+    "_backend.py": {"anyeig_backends", "array_api_compat", "typing_extensions"},  # adapter table
     "_errors.py": {"numpy"},  # the base class of LinAlgError
     "_random.py": {"numpy"},  # seeds
 }
