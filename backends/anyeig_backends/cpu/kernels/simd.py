@@ -23,7 +23,6 @@ HAS_AVX512 = "+avx512f" in _FEATURES
 # Two registers of AVX-512 or AVX2, or four of NEON: independent chains hide the latency of the
 # QL recurrence, and a strip still fits the register file. Tiny matrices take twice as many.
 VECTOR_BYTES = 128 if HAS_AVX512 else 64
-_TILE = 8
 
 _I1, _I32, _I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 Rows = list[list[Any]]  # LLVM vectors: for each row of a strip, the real and any imaginary part
@@ -41,6 +40,11 @@ class _Vectors(types.Type):
     @property
     def strip_depth(self) -> int:
         return 4 if HAS_AVX512 and self.bits * self.width == 8 * VECTOR_BYTES else 2
+
+    @property
+    def tile(self) -> int:
+        """The side of the squares in which rows become lanes."""
+        return 8 if HAS_AVX512 or self.bits == 32 else 4
 
     @property
     def scalar(self) -> Any:
@@ -307,9 +311,9 @@ def sqrt(code: _Code, x: list[Any]) -> list[Any]:
 
 @_elementwise()
 def inverse_sqrt(code: _Code, x: list[Any]) -> list[Any]:
-    """Return 1/sqrt(x) for normal positive x, to within an ulp or so."""
-    if not HAS_AVX512:
-        return [code.ir.fdiv(code.constant(1.0), code.math("sqrt", *x))]
+    """Return 1/sqrt(x) for normal positive x, to within two ulps."""
+    if not HAS_AVX512:  # the root and the quotient overlap
+        return [code.mul(code.math("sqrt", *x), code.ir.fdiv(code.constant(1.0), *x))]
     # The divider is the bottleneck of a QL sweep. Refine the 14-bit estimate y by the series
     # of y/sqrt(1 − h), where h = 1 − x y².
     count, kind = (16, "ps") if code.like.bits == 32 else (8, "pd")
@@ -556,12 +560,12 @@ def part_count(code: _Code, sig: Any, _: Any) -> Any:
 
 
 def _transpose_tiles(code: _Code, vectors: list[Any]) -> list[Any]:
-    """Transpose each square tile of _TILE vectors, by swapping ever larger blocks."""
+    """Transpose each square tile of vectors, by swapping ever larger blocks."""
     width, block = code.like.width, 1
-    while block < _TILE:
+    while block < code.like.tile:
         low = [width + k - block if k & block else k for k in range(width)]
         high = [width + k if k & block else k + block for k in range(width)]
-        for i in range(_TILE):
+        for i in range(code.like.tile):
             if not i & block:
                 x, y = vectors[i], vectors[i + block]
                 vectors[i], vectors[i + block] = code.shuffle(x, y, low), code.shuffle(x, y, high)
@@ -575,12 +579,12 @@ def _each_tile(code: _Code, sig: Any, args: Any, move: Callable[..., None]) -> N
     line, array, starts, offset, count = args
     vectors, starts = code.fields(line)[0], _data(code, sig.args[2], starts)
     data = builder.gep(_data(code, sig.args[1], array), [offset])
-    tile = ir.VectorType(t.scalar, _TILE).as_pointer()
+    tile = ir.VectorType(t.scalar, code.like.tile).as_pointer()
     total = builder.mul(count, _I64(t.parts))
-    with cgutils.for_range_slice(builder, _I64(0), total, _I64(_TILE)) as (done, _):
+    with cgutils.for_range_slice(builder, _I64(0), total, _I64(code.like.tile)) as (done, _):
         left = builder.sub(total, done)
-        steps = ir.VectorType(_I32, _TILE)(list(range(_TILE)))
-        mask = builder.icmp_signed("<", steps, code.splat(builder.trunc(left, _I32), _TILE))
+        steps = ir.VectorType(_I32, code.like.tile)(list(range(code.like.tile)))
+        mask = builder.icmp_signed("<", steps, code.splat(builder.trunc(left, _I32), code.like.tile))
 
         def lane_address(lane: int) -> Any:
             row = builder.gep(data, [builder.load(builder.gep(starts, [_I64(lane)]))])
@@ -591,23 +595,23 @@ def _each_tile(code: _Code, sig: Any, args: Any, move: Callable[..., None]) -> N
 
 
 def _masked(code: _Code, action: str) -> str:
-    return f"llvm.masked.{action}.v{_TILE}f{code.like.bits}.p0"
+    return f"llvm.masked.{action}.v{code.like.tile}f{code.like.bits}.p0"
 
 
 @_define(lambda *_: types.none)
 def gather(code: _Code, sig: Any, *args: Any) -> None:
     """gather(line, array, starts, offset, count): lane l reads array[starts[l] + offset:][:count].
 
-    The line is contiguous, and up to _TILE − 1 vectors after its end are overwritten.
+    The line is contiguous, and up to 7 vectors after its end are overwritten.
     """
 
     def move(vectors: Any, lane_address: Callable[[int], Any], mask: Any) -> None:
-        zero = ir.VectorType(code.like.scalar, _TILE)(None)
+        zero = ir.VectorType(code.like.scalar, code.like.tile)(None)
         columns = []
-        for i in range(_TILE):
+        for i in range(code.like.tile):
             pieces = [
                 code.call(_masked(code, "load"), zero.type, lane_address(k), _I32(1), mask, zero)
-                for k in range(i, code.like.width, _TILE)
+                for k in range(i, code.like.width, code.like.tile)
             ]
             columns.append(code.concat(pieces))
         for i, vector in enumerate(_transpose_tiles(code, columns)):
@@ -618,15 +622,24 @@ def gather(code: _Code, sig: Any, *args: Any) -> None:
 
 @_define(lambda *_: types.none)
 def scatter(code: _Code, sig: Any, *args: Any) -> None:
-    """Undo `gather`. Up to _TILE − 1 vectors after the end of the line are read, and ignored."""
+    """Undo `gather`. Up to 7 vectors after the end of the line are read, and ignored."""
 
     def move(vectors: Any, lane_address: Callable[[int], Any], mask: Any) -> None:
-        rows = [code.ir.load(code.ir.gep(vectors, [_I64(i)]), align=64) for i in range(_TILE)]
-        for i, vector in enumerate(_transpose_tiles(code, rows)):
-            for start in range(0, code.like.width, _TILE):
-                piece = code.shuffle(vector, vector, range(start, start + _TILE))
-                address = lane_address(start + i)
-                code.call(_masked(code, "store"), ir.VoidType(), piece, address, _I32(1), mask)
+        tile = code.like.tile
+        rows = [code.ir.load(code.ir.gep(vectors, [_I64(i)]), align=64) for i in range(tile)]
+        pieces = [
+            (code.shuffle(vector, vector, range(start, start + tile)), lane_address(start + i))
+            for i, vector in enumerate(_transpose_tiles(code, rows))
+            for start in range(0, code.like.width, tile)
+        ]
+        # AVX2's masked stores cost AMD's processors ten times more than plain ones.
+        with code.ir.if_else(code.ir.extract_element(mask, _I32(tile - 1))) as (whole, part):
+            with whole:
+                for piece in pieces:
+                    code.ir.store(*piece, align=1)
+            with part:
+                for piece in pieces:
+                    code.call(_masked(code, "store"), ir.VoidType(), *piece, _I32(1), mask)
 
     _each_tile(code, sig, args, move)
 

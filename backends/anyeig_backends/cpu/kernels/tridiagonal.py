@@ -147,9 +147,9 @@ def ql_sweep(
     """
     zero = full_like(shift, 0.0)
     x, c, s, below = zero, zero + 1.0, zero, d[hi]
-    fresh, scale_below, smallest = zero == zero, scales[hi], c
+    original, scale_below, smallest = zero, scales[hi], c
     for k in range(hi - 1, lo - 1, -1):
-        original = e[k]
+        fresh, original = original == 0.0, e[k]
         x, bulge = where(fresh, below - shift, x), where(fresh, original, s * original)
         coupling = c * original
         square = x * x + bulge * bulge
@@ -161,7 +161,6 @@ def ql_sweep(
         d[k + 1] = below + s * mixed
         below = d[k] - s * mixed
         x = c * mixed - coupling
-        fresh = original == 0.0
         if vectors:
             # A small cosine costs range and no accuracy. One below rounding is raised to that.
             cosine = where(abs(c) > epsilon(d) * 0.25, c, epsilon(d) * 0.25)
