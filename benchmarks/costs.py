@@ -40,10 +40,14 @@ def _elapsed(program, **environment):
 
 def startup():
     def rows():
-        yield ["`import anyeig`, after NumPy", duration(min(_elapsed(_IMPORT) for _ in range(3)))]
         with tempfile.TemporaryDirectory() as cache:
+            # With bytecode, as pip leaves it.
+            python = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+            _elapsed(_FIRST_CALL, **python)
+            elapsed = min(_elapsed(_IMPORT, **python) for _ in range(3))
+            yield ["`import anyeig`, after NumPy", duration(elapsed)]
             for state in "cold", "warm":
-                elapsed = _elapsed(_FIRST_CALL, NUMBA_CACHE_DIR=cache)
+                elapsed = _elapsed(_FIRST_CALL, NUMBA_CACHE_DIR=f"{cache}/numba", **python)
                 yield [f"First kernel call, with a {state} cache", duration(elapsed)]
 
     return table(["Step", "Time"], rows())
@@ -56,4 +60,4 @@ def memory():
         return [f"{count} of order {n}", *(f"{x:.2f}" for pair in peaks for x in pair)]
 
     header = ["Batch", "Forward", "Backward", "Forward with `b`", "Backward with `b`"]
-    return table(header, (row(*size) for size in ((500_000, 3), (8000, 30), (200, 200))))
+    return table(header, (row(*size) for size in ((500_000, 3), (8000, 30), (100, 300))))

@@ -86,7 +86,7 @@ def test_each_chunk_is_one_solve_on_one_thread(monkeypatch):
     seen = []
 
     def f(w):
-        seen.append((w.shape, NUMPY.thread_count()))
+        seen.append((w.shape, NUMPY.team().size))
         return w
 
     result = anyeig.matrix_function(da.from_array(definite(40, 3), (10, 3, 3)), f)
@@ -94,7 +94,7 @@ def test_each_chunk_is_one_solve_on_one_thread(monkeypatch):
     seen.clear()
     result.compute(scheduler="threads")
     assert seen == [((10, 3), 1)] * 4
-    assert NUMPY.thread_count() == 4
+    assert NUMPY.team().size == 4
 
 
 def test_joining_the_matrix_axes_keeps_chunks_small():

@@ -11,6 +11,7 @@ from anyeig import LinAlgError, partial_eigh
 from anyeig._backend import default_backend
 from anyeig._partial.storage import Coordinates, FusedProduct, Recurrence
 from anyeig_backends import products
+from anyeig_backends.cpu import Team
 from anyeig_conformance import datasets
 
 sparse = pytest.importorskip("scipy.sparse")
@@ -180,7 +181,7 @@ def test_faults_in_one_entry_of_a_large_matrix():
 def host(request, monkeypatch):
     """NumPy's backend, sharing even small jobs among some threads."""
     pytest.importorskip("numba")
-    monkeypatch.setattr(default_backend(), "thread_count", lambda: request.param)
+    monkeypatch.setattr(default_backend(), "team", lambda: Team(request.param))
     monkeypatch.setattr("anyeig_backends.products.host._SHAREABLE_SECONDS", 0)
     return default_backend()
 

@@ -42,7 +42,7 @@ def fork_between_and_during_calls():
     inside, leave = threading.Event(), threading.Event()
 
     def stay_inside_a_call():
-        with blas.limit_process():
+        with blas.single_threaded():
             inside.set()
             leave.wait()
 
@@ -80,3 +80,19 @@ def load_data():
 def test_data_loader_workers():
     pytest.importorskip("torch")
     in_new_process(load_data, OMP_NUM_THREADS=2)
+
+
+def solve_tensors_on_threads():
+    import torch
+
+    return bits(solve_tensors(torch, problem("kernel")))
+
+
+def fork_after_torch_threads():
+    expected = solve_tensors_on_threads()
+    assert in_fork(solve_tensors_on_threads) == expected
+
+
+def test_a_child_does_not_wait_for_the_threads_that_torch_had():
+    pytest.importorskip("torch")
+    in_new_process(fork_after_torch_threads, OMP_NUM_THREADS=2)

@@ -96,7 +96,7 @@ def test_the_core_reaches_array_libraries_only_through_the_adapter_table():
 
 
 def test_all_lists_each_public_name_once():
-    public = {name for name in vars(anyeig) if not name.startswith("_")}
+    public = {name for name in dir(anyeig) if not name.startswith("_")}
     assert sorted(anyeig.__all__) == sorted(public)
 
 

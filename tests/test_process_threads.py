@@ -141,12 +141,13 @@ def test_tensors_obey_torch_set_num_threads(monkeypatch, request, route, count):
 
 
 @routes
-def test_ctrl_c_abandons_a_batch_and_the_next_call_works(monkeypatch, route, blas_threads):
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_ctrl_c_abandons_a_batch_and_the_next_call_works(monkeypatch, route, library, blas_threads):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread receives signals")
     pair = problem(route)
     expected = bits(anyeig.eigh(*pair))
-    a, b = (np.broadcast_to(x, (50, *x.shape)) for x in pair)
+    a, b = (pytest.importorskip(library).asarray(np.stack([x] * 50)) for x in pair)
     taken, interrupted = [], threading.Event()
 
     def interrupt():

@@ -1,5 +1,6 @@
 """The NumPy adapter."""
 
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -8,14 +9,46 @@ import array_api_compat.numpy as xp
 import numpy as np
 
 from anyeig._backend import Array
+from anyeig._checks import asymmetry_tolerance
+from anyeig._dense import EighResult, eigh, eigvalsh
 from anyeig_backends import cpu
+from anyeig_backends.cpu import direct, routes
 from anyeig_backends.generic import GenericBackend
 
 # How many calls like this one a scheduler may be running at once. They share the cores.
 CONCURRENT_CALLS = ContextVar("concurrent_calls", default=1)
 
+_PLAIN = {
+    inspect.unwrap(function): {
+        "vectors": function is eigh,
+        "tolerance": asymmetry_tolerance(0, False),
+    }
+    for function in (eigh, eigvalsh)
+}
+_SOLVED_AS_GIVEN = frozenset(map(np.dtype, "fdFD"))
+
+
+def _is_small(a: Array) -> bool:
+    return (
+        type(a) is np.ndarray
+        and a.ndim == 2
+        and 0 < a.shape[0] == a.shape[1] < routes.SMALLEST_BY_STEPS
+        and a.dtype in _SOLVED_AS_GIVEN
+    )
+
 
 class NumpyBackend(GenericBackend):
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # For one small matrix and no options, the general checks cost more than the solve.
+        if function in _PLAIN and len(args) == 1 and not kwargs and _is_small(args[0]):
+            with np.errstate(all="ignore"):
+                w, rows, status = direct.solve(args[0][None], None, None, _PLAIN[function])
+            if not status[0]:
+                return w[0] if rows is None else EighResult(w[0], rows[0].T)
+        return function(*args, **kwargs)
+
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
         return self.library_eigh(a, vectors=vectors)
 
@@ -45,8 +78,8 @@ class NumpyBackend(GenericBackend):
 
     from_numpy = to_numpy
 
-    def thread_count(self) -> int:
-        return max(1, cpu.default_thread_count() // CONCURRENT_CALLS.get())
+    def team(self) -> cpu.Team:
+        return cpu.Team(max(1, cpu.default_thread_count() // CONCURRENT_CALLS.get()))
 
 
 BACKEND = NumpyBackend(xp, "numpy")

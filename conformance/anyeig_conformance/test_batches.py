@@ -147,3 +147,20 @@ def test_a_shared_b_gets_the_sum_of_its_gradients(target, dtype, rng):
         a_bar, b_bar = autodiff.gradients(target, loss, a, np.broadcast_to(b[0], b.shape))
         checks.close(shared[0], a_bar, 1000 * checks.epsilon(a))
         checks.close(shared[1], b_bar.sum(axis=0), 1000 * checks.epsilon(a))
+
+
+def test_large_matrices_a_few_at_a_time(target, rng):
+    """Past the kernel's orders, products with the vectors go through the batch in chunks."""
+    a, c = families.separated(rng, (2, 5, 170)), families.normal(rng, (170, 170))
+    b, mask = families.metric(rng, (170,)), np.arange(170) < 170 - np.arange(5)[:, None]
+
+    def everything(a, mask, b, c):
+        (w, v), pullback = anyeig.eigh_vjp(a, b, mask=mask, factor=1e-9)
+        function, pull_function = anyeig.matrix_function_vjp(a / 170, anyeig.expm, mask=mask)
+        return pullback(w, v @ c)[0], function, pull_function(c)
+
+    together = target.call(everything, a, mask, b, c)
+    for i, j in (0, 0), (1, 4):
+        alone = target.call(everything, a[i, j], mask[j], b, c)
+        for found, expected in zip(together, alone, strict=True):
+            checks.close(found[i, j], expected, checks.RATIO_LIMIT * 170**2 * checks.epsilon(a))

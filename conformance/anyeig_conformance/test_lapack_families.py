@@ -10,7 +10,7 @@ from anyeig_conformance import checks, datasets, effort, families, routes, solve
 
 # LAPACK's own orders, and odd ones on both sides of a vector's width.
 ORDERS = [5, 1, 2, 3, 4, 7, 10, 16, 20, 33]
-KERNEL_ORDERS = [*range(1, 66), 97, 128, 160] if effort.is_long() else [*ORDERS, 65]
+KERNEL_ORDERS = [*range(1, 66), 97, 128, 160, 224] if effort.is_long() else [*ORDERS, 65]
 
 
 def a_few_at_a_time(target, **options):
@@ -72,6 +72,27 @@ def test_one_large_matrix(target, dtype, rng):
     a, b = families.hermitian(rng, (170,), dtype), families.metric(rng, (170,), dtype)
     checks.check_eigenpairs(a, *target.call(anyeig.eigh, a), label="standard")
     checks.check_eigenpairs(a, *target.call(anyeig.eigh, a, b), b, label="generalised")
+
+
+@pytest.mark.parametrize("n", [192, 257, 521] if effort.is_long() else [193])
+def test_families_of_large_matrices(target, dtype, n):
+    """These orders are solved by divide and conquer: in a batch, and one on all the cores."""
+    needs_kernel(target)
+    for matrices in [families.lapack_standard(n, dtype)], families.lapack_generalised(n, dtype):
+        for index in slice(None), -1:
+            a, *b = (x[index] for x in matrices)
+            routes.check_route(target, a, kernel=False)
+            w, v = target.call(anyeig.eigh, a, *b)
+            checks.check_eigenpairs(a, w, v, *b, label="large")
+            checks.check_phase(v)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("glue", [0, 1e-14, 1e-7, 1e-3, 1])
+def test_glued_wilkinson_matrices(target, dtype, glue):
+    diagonal, off_diagonal = np.abs(np.arange(-10.0, 11)), [1] * 20 + [glue]
+    a = families.tridiagonal(np.tile(diagonal, 11), np.tile(off_diagonal, 11)[:-1]).astype(dtype)
+    checks.check_eigenpairs(a, *target.call(anyeig.eigh, a), label="tridiagonal")
 
 
 def tridiagonals(dtype, largest):

@@ -66,6 +66,7 @@ def test_centred_channels(run, scheme, rng):
         run.fails("not positive definite", "rcond", anyeig.eigh, 2 * b, b, scheme=scheme)
         w, v = run(factorized(scheme=scheme, rcond=1e-10), 2 * b, b)
         checks.close(w, [2, 2, 2, 2, 2, 0])
+        v = v / [1, 1, 1, 1, 1, np.linalg.norm(b, 2) ** 0.5]  # a ghost has unit length instead
         checks.close(v.T @ b @ v, np.diag([1, 1, 1, 1, 1, 0]))
 
 

@@ -1,6 +1,8 @@
 """Symmetric and Hermitian eigensolvers for any array library."""
 
-from anyeig import kalman, online
+import importlib as _importlib
+import typing as _typing
+
 from anyeig._backend import Backend
 from anyeig._dense import EighResult, Route, eigh, eigvalsh, explain
 from anyeig._eighb import eighb
@@ -20,8 +22,24 @@ from anyeig._functions.matrix_function import (
 )
 from anyeig._metric import Metric, factorize
 from anyeig._padding import pack
-from anyeig._partial import Operator, PartialEighResult, partial_eigh
 from anyeig._tie_warning import TiedEigenvaluesWarning
+
+if _typing.TYPE_CHECKING:
+    from anyeig import kalman, online
+    from anyeig._partial import Operator, PartialEighResult, partial_eigh
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load the iterative half on first use: it is most of the time of an import."""
+        if name in ("kalman", "online"):
+            return _importlib.import_module(f"anyeig.{name}")
+        if name in __all__:
+            return getattr(_importlib.import_module("anyeig._partial"), name)
+        raise AttributeError(f"module 'anyeig' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Backend",

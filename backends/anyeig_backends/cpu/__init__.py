@@ -9,10 +9,10 @@ from anyeig._functions import rules
 from anyeig._functions.fermi import fermi_shift
 from anyeig_backends.cpu import derivatives, fermi, padding, refine, solve
 from anyeig_backends.cpu.host import Host
-from anyeig_backends.cpu.routes import route
-from anyeig_backends.cpu.threads import default_thread_count
+from anyeig_backends.cpu.routes import route, takes_steps
+from anyeig_backends.cpu.threads import Team, default_thread_count
 
-__all__ = ["accelerate", "default_thread_count", "route"]
+__all__ = ["Team", "accelerate", "default_thread_count", "route", "takes_steps"]
 
 # Each takes the arguments of its portable definition, and leaves small jobs to it.
 _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from anyeig_backends.cpu import threads
+
 _lock = threading.Lock()
 _users = 0
 _restore = contextlib.ExitStack()
@@ -24,19 +26,33 @@ def _controller() -> Any:
     return threadpoolctl.ThreadpoolController()
 
 
-def limit_this_thread() -> Any:
-    """Return a context for each worker. Inside `limit_process` it restores no shared setting."""
+def _limit() -> Any:
     return _controller().limit(limits=1, user_api="blas")
 
 
+def share(work: threads.Work, count: int, grain: int, team: threads.Team) -> None:
+    """Hand out range(count) in pieces of length `grain`. Call it inside `single_threaded`,
+    unless there is only one piece."""
+
+    def work_alone(pieces: Iterator[tuple[int, int]]) -> None:
+        with _limit():
+            work(pieces)
+
+    if grain >= count:
+        work(iter([(0, count)]))
+    else:
+        threads.share(work_alone, count, grain, count, team)  # such pieces are never joined
+
+
 @contextlib.contextmanager
-def limit_process() -> Iterator[None]:
+def single_threaded() -> Iterator[None]:
     """The first caller to come sets the limit, and the last to leave restores it."""
     keeper = _keeper(os.getpid())
     entered = keeper.submit(_count, 1)
     try:
         entered.result()
-        yield
+        with _limit():
+            yield
     finally:
         keeper.submit(_count, -1).result()
 
@@ -54,7 +70,7 @@ def _count(change: int) -> None:
         if _users == 0:
             _restore.close()
         elif _users == change:
-            _restore.enter_context(limit_this_thread())
+            _restore.enter_context(_limit())
 
 
 def _forget_users() -> None:

@@ -1,6 +1,8 @@
 """Products with known eigenvectors on the CPU. Each function stands in for its namesake."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from anyeig._functions import rules
 from anyeig_backends.cpu import routes
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
 from anyeig_backends.cpu.launch import Plan, launch
+
+_ENTRIES_PER_CHUNK = 2**18
 
 
 class _Stacks:
@@ -43,6 +47,38 @@ class _Stacks:
     def result(self, x: NDArray) -> Array:
         return self.host.from_numpy(x.reshape(*self.batch, *x.shape[1:])) if len(x) else None
 
+    def by_chunks(self, portable: Callable[..., Arrays], *arrays: tuple[Array, int]) -> Arrays:
+        """Call a portable function on a few matrices at a time, so that its temporaries are small.
+
+        Each array comes with its number of axes after the batch.
+        """
+        total, length = self.plan.total, max(_ENTRIES_PER_CHUNK // max(self.n, 1) ** 2, 1)
+        if total <= length:
+            return portable(*(x for x, _ in arrays))
+        # The inputs stay in their library, which does the products on its own threads.
+        flat = [None if x is None else self._spread(x, core) for x, core in arrays]
+        outputs: dict[int, NDArray] = {}
+        inexact = False
+        for start in range(0, total, length):
+            span = slice(start, min(start + length, total))
+            parts = portable(*(None if x is None else x[span, ...] for x in flat))
+            for i, x in enumerate(parts):
+                if isinstance(x, bool):
+                    inexact |= x
+                elif x is not None:
+                    x = self.host.to_numpy(x)
+                    if not start:
+                        outputs[i] = np.empty((total, *x.shape[1:]), x.dtype)
+                    outputs[i][span] = x
+        return tuple(
+            self.result(outputs[i]) if i in outputs else None if x is None else inexact
+            for i, x in enumerate(parts)
+        )
+
+    def _spread(self, x: Array, core: int) -> Array:
+        xp, shape = self.host.xp, x.shape[x.ndim - core :]
+        return xp.reshape(xp.broadcast_to(x, (*self.batch, *shape)), (self.plan.total, *shape))
+
     def run(self, name: str, *arguments: Any) -> None:
         from anyeig_backends.cpu.kernels import derivatives as lanes
 
@@ -57,7 +93,7 @@ class _Stacks:
 def assemble(host: Host, v: Array, values: Array) -> Array:
     stacks = _Stacks(host, v, values.shape[:-1])
     if not stacks.suit_kernel:
-        return _matrix.assemble(host, v, values)
+        return stacks.by_chunks(lambda *x: (_matrix.assemble(host, *x),), (v, 2), (values, 1))[0]
     out = stacks.output()
     stacks.run("assemble_groups", stacks.values(values), out)
     return stacks.result(out)
@@ -66,7 +102,8 @@ def assemble(host: Host, v: Array, values: Array) -> Array:
 def gradients(host: Host, w: Array, v: Array, jet: Array, c: Array, *, b_varies: bool) -> Arrays:
     stacks = _Stacks(host, v, w.shape[:-1], jet.shape[:-2], c.shape[:-2])
     if not stacks.suit_kernel or c.dtype != v.dtype:
-        return rules.gradients(host, w, v, jet, c, b_varies=b_varies)
+        portable = partial(rules.gradients, host, b_varies=b_varies)
+        return stacks.by_chunks(portable, (w, 1), (v, 2), (jet, 2), (c, 2))
     a_bar, b_bar = stacks.output(), stacks.output(b_varies)
     value_bar = np.empty((len(a_bar), 1, stacks.n), a_bar.real.dtype)
     inputs = stacks.values(w), stacks.matrices(jet), stacks.matrices(c)
@@ -83,7 +120,8 @@ def pull_back(host: Host, *arrays: Array, broadening: str | None, b_varies: bool
         is_plain = is_plain and not (flat[:, 1:] > flat[:, :-1]).any()
         stacks.plan = Plan.by_size(np.count_nonzero(flat, axis=-1))
     if not (is_plain and stacks.suit_kernel):
-        return _eigh_rule.pull_back(host, *arrays, broadening=broadening, b_varies=b_varies)
+        portable = partial(_eigh_rule.pull_back, host, broadening=broadening, b_varies=b_varies)
+        return stacks.by_chunks(portable, *zip(arrays, (2, 1, 2, 1, 0, 1, 2), strict=True))
     from anyeig_backends.cpu.kernels import derivatives as lanes
 
     eps = _matrix.epsilon(host.xp, w)

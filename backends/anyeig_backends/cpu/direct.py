@@ -4,6 +4,7 @@ Like the kernel it diagnoses nothing, and leaves whatever is doubtful to the por
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,27 +14,35 @@ from anyeig._backend import default_backend
 from anyeig._checks import clean
 from anyeig._matrix import epsilon, hermitian_part, to_basis
 from anyeig._phase import TIE_RATIO
-from anyeig_backends.cpu import routes
+from anyeig_backends.cpu import blas, routes
 from anyeig_backends.cpu.host import NDArray
+from anyeig_backends.cpu.threads import Team
+
+_ALONE = Team()
 
 
 class _DoubtError(np.linalg.LinAlgError):
     """The input needs the portable code."""
 
 
-def solve(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[NDArray, Any, NDArray]:
-    """Solve flat stacks without padding. Return the values, the vectors as rows, and the status."""
+def solve(
+    a: NDArray, b: Any, basis: Any, options: dict[str, Any], team: Team = _ALONE
+) -> tuple[NDArray, Any, NDArray]:
+    """Solve flat stacks without padding. Return the values, the vectors as rows, and the status.
+
+    A large matrix may use the threads of `team`.
+    """
     try:
         sound_a = _hermitian(a, options)
         sound_b = b if b is None or basis is not None else _hermitian(b, options)
-        driver = _by_steps if routes.takes_steps(a.shape[-1]) else _by_numpy
-        w, rows, basis_rows = driver(sound_a, sound_b, basis, options)
+        if routes.takes_steps(a.shape[-1]):
+            w, rows, basis_rows = _by_steps(sound_a, sound_b, basis, options, team)
+        else:
+            w, rows, basis_rows = _by_numpy(sound_a, sound_b, basis, options)
         if not math.isfinite(np.add.reduce(w, None)):
             raise _DoubtError
         if b is not None:
             _check_growth(a, b, basis_rows, w, basis is None or options["triangular"])
-        if rows is not None:
-            _fix_phase(rows)
         return w, rows, np.zeros(len(a), np.int8)
     except np.linalg.LinAlgError:
         w, v, status = portable.solve(default_backend(), a, b, basis, None, **options)
@@ -60,10 +69,14 @@ def _by_numpy(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[
     if not options["vectors"]:
         return np.linalg.eigvalsh(a), None, basis
     w, v = np.linalg.eigh(a)
-    return w, np.ascontiguousarray((v if b is None else basis @ v).swapaxes(-1, -2)), basis
+    rows = np.ascontiguousarray((v if b is None else basis @ v).swapaxes(-1, -2))
+    _fix_phase(rows)
+    return w, rows, basis
 
 
-def _by_steps(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[NDArray, Any, Any]:
+def _by_steps(
+    a: NDArray, b: Any, basis: Any, options: dict[str, Any], team: Team
+) -> tuple[NDArray, Any, Any]:
     from anyeig_backends.cpu import lapack
 
     (a,), is_full = a, basis is not None and not options["triangular"]
@@ -76,21 +89,37 @@ def _by_steps(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[
     elif b is not None and basis is None:
         inverse = np.conjugate(b[0], order="C")
         lapack.reduce_by_cholesky(reduced, inverse)
-    parts = reduced.view(a.real.dtype)
+    exponent, factor = _normalize(reduced), basis if inverse is None else inverse
+    d, e, tau = lapack.tridiagonalize(reduced)
+    if not options["vectors"]:
+        return np.ldexp(lapack.eigenvalues(d, e), exponent)[None], None, factor
+    w, rows = lapack.eigenpairs(d, e)
+    rows, blocks = rows.astype(a.dtype, copy=False), lapack.reflector_blocks(reduced, tau)
+
+    def finish(pieces: Iterator[tuple[int, int]]) -> None:
+        for start, stop in pieces:
+            part = rows[start:stop]
+            lapack.reflect(part, reduced, blocks)
+            if inverse is not None:
+                lapack.multiply(part, inverse, b"L", b"C")
+            elif is_full:
+                part[...] = part @ basis[0].T
+            _fix_phase(part)
+
+    blas.share(finish, len(a), -(-len(a) // team.size), team)
+    return np.ldexp(w, exponent)[None], rows[None], factor
+
+
+def _normalize(x: NDArray) -> int:
+    """Scale x in place, if it needs that, and return the binary exponent of its former unit."""
+    parts = x.view(x.real.dtype)
     size = max(parts.max(), -parts.min())
     if not math.isfinite(size):
         raise _DoubtError
     exponent = 0 if 1 / portable.SAFE_SCALE < size < portable.SAFE_SCALE else math.frexp(size)[1]
     if exponent:
         np.ldexp(parts, -exponent, out=parts)
-    w, rows = np.empty(len(a), parts.dtype), np.empty_like(reduced) if options["vectors"] else None
-    lapack.eigh(reduced, w, rows)
-    w = np.ldexp(w, exponent)
-    if rows is not None and inverse is not None:
-        lapack.multiply(rows, inverse, b"L", b"C")
-    elif rows is not None and is_full:
-        rows = rows @ basis[0].T
-    return w[None], None if rows is None else rows[None], basis if inverse is None else inverse
+    return exponent
 
 
 def _check_growth(a: NDArray, b: NDArray, basis: NDArray, w: NDArray, triangular: bool) -> None:
@@ -112,7 +141,9 @@ def _fix_phase(rows: NDArray) -> None:
     moduli = np.abs(rows)
     largest = moduli >= np.maximum.reduce(moduli, -1, keepdims=True) * TIE_RATIO
     place = np.arange(len(rows)), largest.argmax(-1)
-    height = moduli[place]
-    rows *= (rows[place].conj() / height)[:, None]
     if rows.dtype.kind == "c":
+        height = moduli[place]
+        rows *= (rows[place].conj() / height)[:, None]
         rows[place] = height
+    else:
+        rows *= np.sign(rows[place])[:, None]

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from anyeig._backend import Array, Backend
+from anyeig_backends.cpu.threads import Team
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
 
@@ -19,7 +20,7 @@ class Host(Backend, Protocol):
 
     def from_numpy(self, x: NDArray) -> Array: ...
 
-    def thread_count(self) -> int: ...
+    def team(self) -> Team: ...
 
 
 @functools.cache

@@ -14,21 +14,21 @@ from scipy.linalg import cython_blas, cython_lapack
 from anyeig_backends.cpu.host import NDArray
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+_Routine = ctypes.CFUNCTYPE(None)
 
 
 @functools.cache
-def _routine(name: str) -> Any:
+def _address(name: str) -> int:
     capsule = (cython_lapack.__pyx_capi__ | cython_blas.__pyx_capi__)[name]
     label = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     signature = label(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
-    return ctypes.CFUNCTYPE(None)(address)
+    return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
 
 
 def _call(name: str, like: NDArray, *arguments: Any) -> None:
     """Call a routine in the dtype of `like`, with flags (bytes), integers and arrays."""
-    _routine(_PREFIXES[like.dtype.char] + name)(*map(_reference, arguments))
+    _Routine(_address(_PREFIXES[like.dtype.char] + name))(*map(_reference, arguments))
 
 
 def _reference(x: Any) -> Any:
@@ -45,8 +45,8 @@ def _checked(name: str, like: NDArray, *arguments: Any) -> None:
 
 
 def reduce_by_cholesky(a: NDArray, b: NDArray) -> None:
-    """Overwrite a triangle of a by that of L⁻¹ A L⁻ᴴ, and one of b = L Lᴴ by L⁻¹."""
-    n = len(a)
+    """Overwrite a triangle of a by that of L⁻¹ A L⁻ᴴ, and b = L Lᴴ by L⁻¹."""
+    n = len(b)
     _checked("potrf", b, b"L", n, b, n)
     _checked("hegst" if a.dtype.kind == "c" else "sygst", a, 1, b"L", n, a, n, b, n)
     _checked("trtri", b, b"L", b"N", n, b, n)
@@ -55,40 +55,60 @@ def reduce_by_cholesky(a: NDArray, b: NDArray) -> None:
 
 def multiply(x: NDArray, inverse: NDArray, side: bytes, form: bytes) -> None:
     """Multiply x in place, from the side "L" or "R", by L⁻¹ ("N") or by L⁻ᴴ ("C")."""
-    n = len(x)
-    _call("trmm", x, side, b"L", form, b"N", n, n, np.ones(1, x.dtype), inverse, n, x, n)
+    n = len(inverse)
+    _call("trmm", x, side, b"L", form, b"N", n, len(x), np.ones(1, x.dtype), inverse, n, x, n)
 
 
-def eigh(a: NDArray, w: NDArray, rows: NDArray | None) -> None:
-    """Write the values to `w` and the vectors to `rows`. `a` is destroyed.
-
-    These are the steps of xSYEVD, which takes the last in blocks that are too thin.
-    """
-    n, is_complex = len(a), a.dtype.kind == "c"
-    e, tau, work = np.empty_like(w), np.empty(n, a.dtype), np.empty(32 * n, a.dtype)
-    _checked("hetrd" if is_complex else "sytrd", a, b"L", n, a, n, w, e, tau, work, len(work))
-    if rows is None:
-        _checked("sterf", w, n, w, e)
-        return
-    z = np.empty(a.shape, w.dtype) if is_complex else rows
-    work, integers = np.empty(1 + 4 * n + n * n, w.dtype), np.empty(3 + 5 * n, np.intc)
-    _checked("stedc", w, b"I", n, w, e, z, n, work, len(work), integers, len(integers))
-    if is_complex:
-        rows[...] = z
-    _apply_reflectors(a, tau, rows)
+def tridiagonalize(a: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+    """Return the two diagonals, and the factors of the reflectors, which overwrite a."""
+    n, name = len(a), "hetrd" if a.dtype.kind == "c" else "sytrd"
+    (d, e), tau, work = np.zeros((2, n), a.real.dtype), np.empty(n, a.dtype), np.empty_like(a[:32])
+    _checked(name, a, b"L", n, a, n, d, e, tau, work, work.size)
+    return d, e, tau
 
 
-def _apply_reflectors(a: NDArray, tau: NDArray, rows: NDArray) -> None:
-    """Multiply the vectors by each block I − V T Vᴴ of reflectors, in matrix products."""
-    n = len(a)
-    block = min(max(n // 8, 16), 192)
-    t, work = np.empty((block, block), a.dtype), np.empty((n, block), a.dtype)
-    zero, one, minus = (np.full(1, x, a.dtype) for x in (0, 1, -1))
-    for first in reversed(range(0, n - 1, block)):
-        k, m = min(block, n - 1 - first), n - 1 - first
-        v, z = a[first, first + 1 :], rows[0, first + 1 :]
+def eigenvalues(d: NDArray, e: NDArray) -> NDArray:
+    _checked("sterf", d, len(d), d, e)
+    return d
+
+
+def eigenpairs(d: NDArray, e: NDArray) -> tuple[NDArray, NDArray]:
+    """Solve a tridiagonal matrix. Return the values, and the vectors as rows."""
+    from anyeig_backends.cpu.kernels import divide, groups
+
+    n, lanes = len(d), groups.lanes_for(d.dtype)
+    _, exponent = np.frexp(max(np.abs(d).max(), np.abs(e).max()))
+    d, e, rows = np.ldexp(d, -exponent), np.ldexp(e, -exponent), np.zeros((n, n), d.dtype)
+    length = (n // lanes + 2) * lanes
+    reals = groups.aligned(divide.REAL_ROWS * length, d.dtype).reshape(-1, length)
+    integers, spare = np.zeros((divide.INTEGER_ROWS, length), np.intc), np.empty_like(rows)
+    work = reals, integers, groups.aligned(n * length, d.dtype), spare.reshape(-1)
+    gemm = _address(_PREFIXES[d.dtype.char] + "gemm")
+    if not divide.divide_and_conquer(0, n, d, e, rows, *work, gemm):
+        raise np.linalg.LinAlgError("a secular equation did not converge")
+    order = np.argsort(d, kind="stable")
+    return np.ldexp(d[order], exponent), np.take(rows, order, axis=0, out=spare, mode="clip")
+
+
+def reflector_blocks(a: NDArray, tau: NDArray) -> list[tuple[int, NDArray]]:
+    """Join the reflectors into blocks I − V T Vᴴ, wider than xSYEVD's. List each start and T."""
+    n, blocks = len(a), []
+    width, (zero, one) = min(max(n // 8, 32), 128), np.arange(2).astype(a.dtype)[:, None]
+    for first in reversed(range(0, n - 1, width)):
+        k, v = min(width, n - 1 - first), a[first, first + 1 :]
+        blocks.append((first, t := np.empty((k, k), a.dtype)))
         _call("laset", a, b"U", k, k, zero, one, v, n)
-        _call("larft", a, b"F", b"C", m, k, v, n, tau[first:], t, block)
-        _call("gemm", a, b"C", b"N", k, n, m, one, v, n, z, n, zero, work, block)
-        _call("trmm", a, b"L", b"U", b"N", b"N", k, n, one, t, block, work, block)
-        _call("gemm", a, b"N", b"N", m, n, k, minus, v, n, work, block, one, z, n)
+        _call("larft", a, b"F", b"C", n - 1 - first, k, v, n, tau[first:], t, k)
+    return blocks
+
+
+def reflect(rows: NDArray, a: NDArray, blocks: list[tuple[int, NDArray]]) -> None:
+    """Turn some vectors of the tridiagonal matrix into those of a, in matrix products."""
+    count, n = rows.shape
+    minus, zero, one = np.arange(-1, 2).astype(a.dtype)[:, None]
+    for first, t in blocks:
+        k, m, v, z = len(t), n - 1 - first, a[first, first + 1 :], rows[0, first + 1 :]
+        work = np.empty((k, count), a.dtype)
+        _call("gemm", a, b"C", b"N", count, k, m, one, z, n, v, n, zero, work, count)
+        _call("trmm", a, b"R", b"U", b"C", b"N", count, k, one, t, k, work, count)
+        _call("gemm", a, b"N", b"C", m, count, k, minus, v, n, work, count, one, z, n)

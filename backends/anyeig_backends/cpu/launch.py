@@ -51,4 +51,4 @@ def launch(
         for piece in pieces:
             kernel(*piece, *memory, plan.schedule, plan.sizes, *arguments)
 
-    threads.share(work, plan.total, lanes, plan.total * seconds, host.thread_count())
+    threads.share(work, plan.total, lanes, plan.total * seconds, host.team())

@@ -25,5 +25,5 @@ def coupled_rows(host: Host, x: Array) -> Array:
         for piece in pieces:
             mark_coupled_rows(*piece, stack, coupled)
 
-    threads.share(work, len(stack), 1, stack.size * _SECONDS_PER_ENTRY, host.thread_count())
+    threads.share(work, len(stack), 1, stack.size * _SECONDS_PER_ENTRY, host.team())
     return host.from_numpy(coupled.reshape(x.shape[:-1]))

@@ -1,5 +1,6 @@
 """The dense solve on the CPU: each matrix goes to the kernel or to LAPACK, without its padding."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from anyeig import _errors as errors
 from anyeig import _solve as portable
 from anyeig._backend import Array, default_backend
 from anyeig._checks import clean, rounding_noise
-from anyeig_backends.cpu import blas, direct, routes, threads
+from anyeig_backends.cpu import blas, direct, routes
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
 from anyeig_backends.cpu.launch import Plan, launch
 
@@ -20,7 +21,7 @@ def solve(
 ) -> tuple[Array, Array | None, Array]:
     """Do what `anyeig._solve.solve` does. `a` has the whole batch shape."""
     batch, n = tuple(a.shape[:-2]), a.shape[-1]
-    if not batch and mask is None and (n < routes.SMALLEST_BY_STEPS or host.thread_count() > 1):
+    if not batch and mask is None and (n < routes.SMALLEST_BY_STEPS or host.team().size > 1):
         return _solve_one(host, a, b, basis, options)
     a, b, basis, mask = (
         None if x is None else flatten(host.to_numpy(x), batch) for x in (a, b, basis, mask)
@@ -46,9 +47,17 @@ def _solve_one(host: Host, a: Array, b: Array, basis: Array, options: dict[str, 
     if b is not None:
         b, basis = host.to_numpy(b)[None], None if basis is None else host.to_numpy(basis)[None]
     with np.errstate(all="ignore"):
-        w, rows, status = direct.solve(host.to_numpy(a)[None], b, basis, options)
+        w, rows, status = _solve_in_turn(host, host.to_numpy(a)[None], b, basis, options)
     v = None if rows is None else host.from_numpy(rows[0].T)
     return host.from_numpy(w[0]), v, host.from_numpy(status[0, ...])
+
+
+def _solve_in_turn(host: Host, a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> Any:
+    """Give each matrix all the cores: through BLAS's threads, or through anyeig's."""
+    if not routes.holds_blas(a.shape[-1], has_own_threads=host.name != "numpy"):
+        return direct.solve(a, b, basis, options)
+    with blas.single_threaded():
+        return direct.solve(a, b, basis, options, host.team())
 
 
 def _solve_padded(
@@ -139,6 +148,9 @@ class _Job:
     def on_lapack(self, members: NDArray, sizes: NDArray) -> None:
         """Solve matrices of descending sizes, with one thread for each where that is faster."""
         tasks, ghosts = list(_runs(members, sizes)), np.arange(self.a.shape[-1])
+        team = self.host.team()
+        spreads = bool(tasks) and routes.spreads(len(tasks), int(sizes[0]), team.size)
+        solve_run = direct.solve if spreads else functools.partial(_solve_in_turn, self.host)
 
         def work(pieces: Iterator[tuple[int, int]]) -> None:
             for chosen, n in (task for start, stop in pieces for task in tasks[start:stop]):
@@ -146,19 +158,14 @@ class _Job:
                     self.rows[chosen[:, None], ghosts[n:], ghosts[n:]] = 1
                 if n:
                     with np.errstate(all="ignore"):
-                        w, rows, status = direct.solve(*self._operands(chosen, n), self.options)
+                        w, rows, status = solve_run(*self._operands(chosen, n), self.options)
                     self.w[chosen, :n], self.status[chosen] = w, status
                     if rows is not None:
                         self.rows[chosen, :n, :n] = rows
 
-        def work_alone(pieces: Iterator[tuple[int, int]]) -> None:
-            with blas.limit_this_thread():
-                work(pieces)
-
-        cores = self.host.thread_count()
-        if tasks and routes.spreads(len(tasks), int(sizes[0]), cores):
-            with blas.limit_process():
-                threads.share(work_alone, len(tasks), 1, len(tasks), cores)
+        if spreads:
+            with blas.single_threaded():
+                blas.share(work, len(tasks), 1, team)
         else:
             work(iter([(0, len(tasks))]))
 

@@ -4,11 +4,14 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 # A piece of work takes about this long, in seconds. The lower bound pays for taking the GIL
 # between pieces; the upper one lets Ctrl-C in and keeps the threads level.
 _SHORTEST_PIECE, _LONGEST_PIECE = 1e-4, 2e-2
 _PIECES_PER_THREAD = 8
+
+Work = Callable[[Iterator[tuple[int, int]]], None]
 
 
 def default_thread_count() -> int:
@@ -25,27 +28,42 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="anyeig")
 
 
-def share(
-    work: Callable[[Iterator[tuple[int, int]]], None],
-    count: int,
-    grain: int,
-    seconds: float,
-    threads: int,
-) -> None:
-    """Call `work(pieces)` on several threads, which draw (start, stop) from one iterator.
-
-    The pieces cover range(count) in multiples of `grain`. `seconds` estimates the whole job.
-    """
-    piece = min(max(seconds / (threads * _PIECES_PER_THREAD), _SHORTEST_PIECE), _LONGEST_PIECE)
-    length = grain * max(1, round(count * piece / (seconds * grain)))
-    spans = [(start, min(start + length, count)) for start in range(0, count, length)]
-    pieces = iter(spans)
-    helpers = [_pool(os.getpid()).submit(work, pieces) for _ in range(min(threads, len(spans)) - 1)]
+def run_on_pool(task: Callable[[], None], count: int) -> None:
+    """Call `task` on this thread and on up to count − 1 others, and wait for them."""
+    helpers = [_pool(os.getpid()).submit(task) for _ in range(count - 1)]
     try:
-        work(pieces)
+        task()
     finally:
-        spans.clear()  # after an interrupt, the helpers stop with their current piece
         started = [helper for helper in helpers if not helper.cancel()]
         wait(started)
     for helper in started:
         helper.result()
+
+
+class Team(NamedTuple):
+    """How many threads a job may use, and what starts them."""
+
+    size: int = 1
+    run: Callable[[Callable[[], None], int], None] = run_on_pool
+
+
+def share(work: Work, count: int, grain: int, seconds: float, team: Team) -> None:
+    """Call `work(pieces)` on several threads, which draw (start, stop) from one iterator.
+
+    The pieces cover range(count) in multiples of `grain`. `seconds` estimates the whole job.
+    """
+    piece = min(max(seconds / (team.size * _PIECES_PER_THREAD), _SHORTEST_PIECE), _LONGEST_PIECE)
+    length = grain * max(1, round(count * piece / (seconds * grain)))
+    spans = [(start, min(start + length, count)) for start in range(0, count, length)]
+    pieces, size = iter(spans), min(team.size, len(spans))
+
+    def task() -> None:
+        try:
+            work(pieces)
+        finally:
+            spans.clear()  # after an interrupt, the others stop with their current piece
+
+    if size > 1:
+        team.run(task, size)
+    else:
+        task()

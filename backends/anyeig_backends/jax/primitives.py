@@ -160,7 +160,7 @@ def _call_back(*arrays: Array, bound: Bound, specs: Arrays) -> Sequence[Array]:
 def _gains_from_callback(rule: Rule, shape: tuple[int, ...], n: int) -> bool:
     """Tell whether NumPy beats XLA, from the shape of the rule's first output."""
     if isinstance(rule, EighRule):
-        return cpu.route((*shape, n))[0] == "kernel"
+        return cpu.route((*shape, n))[0] == "kernel" or cpu.takes_steps(n)
     if isinstance(rule, _FactorRule):
         return cpu.route(shape)[0] == "kernel"
     # XLA would compile every step that the search might take.

@@ -68,7 +68,7 @@ class SparseProduct:
                 advance(panel, first, last, by_rows=False)
 
         # Whole panels need no barrier between steps, so threads take those while there are enough.
-        whole = count - count % host.thread_count() if self.seconds > _SHAREABLE_SECONDS else count
+        whole = count - count % host.team().size if self.seconds > _SHAREABLE_SECONDS else count
         stride = math.ceil(_LONGEST_CALL_SECONDS / self.seconds)
         for first in range(0, steps if whole else 0, stride):
             last = min(first + stride, steps)
@@ -97,7 +97,7 @@ class DenseProduct:
             return self.matrix @ x
         panels = _to_panels(host.to_numpy(x), spare_rows=7)
         seconds = self.seconds * len(panels)
-        count = _thread_count(host, seconds)
+        count = _team(host, seconds).size
         parts = _aligned_zeros(count * len(panels), n + 7, panels.dtype)
         parts = parts.reshape(count, *panels.shape)
         arguments = as_input(self.entries), panels, parts, self.is_symmetric
@@ -105,8 +105,8 @@ class DenseProduct:
         return host.from_numpy(_from_panels(sum(parts[1:], parts[0])[:, :n], m))
 
 
-def _thread_count(host: Host, seconds: float) -> int:
-    return host.thread_count() if seconds > _SHAREABLE_SECONDS else 1
+def _team(host: Host, seconds: float) -> threads.Team:
+    return host.team() if seconds > _SHAREABLE_SECONDS else threads.Team()
 
 
 def _share(
@@ -120,7 +120,7 @@ def _share(
         for start, stop in pieces:
             kernel(*arguments, start, stop)
 
-    threads.share(work, count, 1, seconds, _thread_count(host, seconds))
+    threads.share(work, count, 1, seconds, _team(host, seconds))
 
 
 def _aligned_zeros(count: int, rows: int, dtype: np.dtype) -> NDArray:

@@ -13,7 +13,7 @@ from anyeig._matrix import select
 from anyeig_backends import cpu
 from anyeig_backends.cuda.torch import TorchGpu
 from anyeig_backends.generic import GenericBackend
-from anyeig_backends.torch import autograd, facts
+from anyeig_backends.torch import autograd, facts, threads
 from anyeig_backends.torch import namespace as xp
 
 
@@ -100,8 +100,8 @@ class TorchBackend(GenericBackend):
     def from_numpy(self, x: Array) -> Array:
         return torch.from_numpy(x)
 
-    def thread_count(self) -> int:
-        return torch.get_num_threads()
+    def team(self) -> cpu.Team:
+        return cpu.Team(torch.get_num_threads(), threads.run)
 
 
 BACKEND = TorchBackend(xp, "torch")

@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, NamedTuple
 
-from anyeig._backend import Array, ArrayT, Nested
+from anyeig._backend import Array, ArrayT, Backend, Nested
 from anyeig._delegate import delegated
 from anyeig._errors import check_choice
 from anyeig._functions import fermi
@@ -193,7 +193,7 @@ def _fill_to_level(spectrum: Spectrum, level: Array, kt: Array) -> _Filling:
         place = xp.sum(xp.astype(distance > 0, w.dtype), axis=-1, keepdims=True)
         is_at = xp.abs(distance) <= spectrum.level_width(place, xp.abs(distance))
         occupation = select(xp, ~is_at, xp.astype(distance > 0, w.dtype), 0.5)
-        return _Filling(make_jet(xp, occupation), _mixing_entropy(xp, occupation), level)
+        return _Filling(make_jet(xp, occupation), _mixing_entropy(backend, occupation), level)
 
     def warm(kt: Array) -> _Filling:
         smearing = fermi.smear(backend, fermi.reduced(xp, level - w, kt))
@@ -255,11 +255,13 @@ def _stack_count(spectrum: Spectrum, filling: Array) -> _Filling:
     full, n_full = levels(xp.where(is_shared, w < highest - width, w <= highest))
     occupation = full + shares * (filling - n_full)
     level = spectrum.trace(make_jet(xp, shares * w, shares))[..., None]
-    return _Filling(make_jet(xp, occupation), _mixing_entropy(xp, occupation), level)
+    return _Filling(make_jet(xp, occupation), _mixing_entropy(backend, occupation), level)
 
 
-def _mixing_entropy(xp: Any, occupation: Array) -> Array:
-    is_partial = (occupation > 0) & (occupation < 1)
+def _mixing_entropy(backend: Backend, occupation: Array) -> Array:
+    xp, is_partial = backend.xp, (occupation > 0) & (occupation < 1)
+    if not may_hold(backend, is_partial):
+        return make_jet(xp, 0 * occupation)
     p = select(xp, is_partial, occupation, 0.5)
     return make_jet(xp, select(xp, is_partial, -p * xp.log(p) - (1 - p) * xp.log1p(-p)))
 

@@ -44,11 +44,15 @@ def row_length(n: int) -> int:
     return (n + 1) | 1
 
 
+def aligned(count: int, dtype: np.dtype[Any]) -> Any:
+    """Allocate memory that can be viewed as lanes."""
+    raw = np.empty(count * dtype.itemsize + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][: count * dtype.itemsize].view(dtype)
+
+
 def workspace(dtype: np.dtype[Any], n: int, rows: int, lanes: int) -> tuple[Any, Any]:
     """Allocate the `memory` and the `integers` of one thread."""
-    size = ((rows + 1) * row_length.py_func(n) + _SPILL) * lanes * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    memory = raw[-raw.ctypes.data % 64 :][:size].view(dtype)
+    memory = aligned(((rows + 1) * row_length.py_func(n) + _SPILL) * lanes, dtype)
     return memory[:, None] if lanes > lanes_for(dtype) else memory, np.zeros((4, 64), np.int64)
 
 

@@ -584,7 +584,9 @@ def _each_tile(code: _Code, sig: Any, args: Any, move: Callable[..., None]) -> N
     with cgutils.for_range_slice(builder, _I64(0), total, _I64(code.like.tile)) as (done, _):
         left = builder.sub(total, done)
         steps = ir.VectorType(_I32, code.like.tile)(list(range(code.like.tile)))
-        mask = builder.icmp_signed("<", steps, code.splat(builder.trunc(left, _I32), code.like.tile))
+        mask = builder.icmp_signed(
+            "<", steps, code.splat(builder.trunc(left, _I32), code.like.tile)
+        )
 
         def lane_address(lane: int) -> Any:
             row = builder.gep(data, [builder.load(builder.gep(starts, [_I64(lane)]))])
@@ -649,6 +651,15 @@ def prefetch(code: _Code, sig: Any, _: Any, address: Any) -> None:
     """Ask for a cache line. Any address is safe."""
     pointer = code.ir.inttoptr(address, ir.IntType(8).as_pointer())
     code.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
+
+
+@_define(lambda *_: types.none)
+def call_fortran(code: _Code, sig: Any, _: Any, address: Any, arrays: Any) -> None:
+    """Call the routine at an address, with a pointer to the start of each array of a tuple."""
+    members = zip(sig.args[2], cgutils.unpack_tuple(code.ir, arrays), strict=True)
+    pointers = [_data(code, t, array) for t, array in members]
+    routine = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in pointers])
+    code.ir.call(code.ir.inttoptr(address, routine.as_pointer()), pointers)
 
 
 @_define(lambda *_: types.boolean)

@@ -1,0 +1,35 @@
+"""Run anyeig's kernels on torch's own threads.
+
+Those spin for some milliseconds after each operation, so any other pool would fight them for cores.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+
+import torch
+
+from anyeig_backends.cpu import threads
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+# Part of the stable C interface since torch 2.10.
+_parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
+_PROCESS = os.getpid()
+
+
+def run(task: Callable[[], None], count: int) -> None:
+    """Do what `threads.run_on_pool` does."""
+    if _parallel_for is None or os.getpid() != _PROCESS:  # OpenMP does not survive a fork
+        return threads.run_on_pool(task, count)
+    errors: list[BaseException] = []
+
+    def callback(*_: object) -> None:
+        try:
+            task()
+        except BaseException as error:  # C cannot carry it
+            errors.append(error)
+
+    _parallel_for(*map(ctypes.c_int64, (0, count, 1)), _Task(callback), None)
+    if errors:
+        raise errors[0]
+    return None
