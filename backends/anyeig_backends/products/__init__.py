@@ -1,16 +1,21 @@
 """Sparse matrices of each library, and the products that `partial_eigh` is made of."""
 
+import contextlib
 import importlib
 from types import ModuleType
 from typing import Any, TypeGuard
 
 from anyeig._backend import Array, Backend
 from anyeig._partial.storage import Coordinates, Product
+from anyeig_backends.cpu import blas, threads
 from anyeig_backends.cpu.host import Host, has_fast_extra
 
 # Importing numba takes about half a second, which smaller problems would never win back.
 _LEAST_SPARSE_ENTRIES = 30_000
 _LEAST_DENSE_ORDER = 1000
+# On two cores, holding BLAS to one thread sped up sparse searches by up to 1.4 times. On many, the
+# products of tall blocks need them all.
+_FEW_CORES = 4
 
 
 def recognise(x: Any) -> Any:
@@ -58,6 +63,23 @@ def dense_product(backend: Backend, matrix: Array, is_hermitian: bool) -> Produc
 
         return DenseProduct(backend, matrix, is_hermitian)
     return lambda x: matrix @ x
+
+
+def threads_for(
+    backend: Backend, dense: Array | None, sparse: Coordinates | None
+) -> contextlib.AbstractContextManager[None]:
+    """Return a context for many products with a stored matrix, with short steps between them.
+
+    BLAS's threads gain little in those steps, and would spin while the kernels need the cores.
+    """
+    if sparse is None:
+        entries, is_held = dense, dense is not None and dense.shape[-1] >= _LEAST_DENSE_ORDER
+    else:
+        entries, is_held = sparse.values, sparse.values.shape[0] >= _LEAST_SPARSE_ENTRIES
+        is_held = is_held and threads.default_thread_count() <= _FEW_CORES
+    if is_held and backend.name == "numpy" and _suits_kernel(backend, entries):
+        return blas.single_threaded()
+    return contextlib.nullcontext()
 
 
 def _suits_kernel(backend: Backend, values: Array) -> TypeGuard[Host]:

@@ -9,8 +9,8 @@ from anyeig._backend import Array
 from anyeig._partial.storage import Product, Recurrence
 from anyeig_backends.cpu import threads
 from anyeig_backends.cpu.host import Host, NDArray, as_input
-from anyeig_backends.cpu.kernels import blocks
-from anyeig_backends.cpu.kernels.cache_line import LINE_BYTES
+from anyeig_backends.cpu.kernels import blocks, groups
+from anyeig_backends.cpu.kernels.cache_line import HALF_BYTES, LINE_BYTES
 
 # To multiply one line by one entry, as measured on one AVX-512 core. Only sharing depends on them.
 _SPARSE_SECONDS, _DENSE_SECONDS = 1.5e-9, 2e-10
@@ -19,7 +19,7 @@ _SHAREABLE_SECONDS = 5e-4
 # Kernels return this often, so that Ctrl-C gets in.
 _LONGEST_CALL_SECONDS = 0.05
 # From this many panels on, BLAS is the faster on a dense matrix.
-_MOST_DENSE_PANELS = 8
+_MOST_DENSE_PANELS = 16
 
 
 class SparseProduct:
@@ -92,14 +92,13 @@ class DenseProduct:
 
     def __call__(self, x: Array) -> Array:
         (n, m), host = x.shape, self.host
-        is_narrow = m * self.entries.itemsize <= _MOST_DENSE_PANELS * LINE_BYTES
+        is_narrow = m * self.entries.itemsize <= _MOST_DENSE_PANELS * HALF_BYTES
         if m == 1 or not is_narrow or not self.entries.flags.c_contiguous:
             return self.matrix @ x
-        panels = _to_panels(host.to_numpy(x), spare_rows=7)
+        panels = _to_panels(host.to_numpy(x), HALF_BYTES, spare_rows=7)
         seconds = self.seconds * len(panels)
         count = _team(host, seconds).size
-        parts = _aligned_zeros(count * len(panels), n + 7, panels.dtype)
-        parts = parts.reshape(count, *panels.shape)
+        parts = _aligned_zeros((count, *panels.shape), panels.dtype)
         arguments = as_input(self.entries), panels, parts, self.is_symmetric
         _share(host, blocks.dense_multiply, arguments, count, seconds)
         return host.from_numpy(_from_panels(sum(parts[1:], parts[0])[:, :n], m))
@@ -123,17 +122,16 @@ def _share(
     threads.share(work, count, 1, seconds, _team(host, seconds))
 
 
-def _aligned_zeros(count: int, rows: int, dtype: np.dtype) -> NDArray:
-    size = count * rows * LINE_BYTES
-    raw = np.zeros(size + LINE_BYTES, dtype=np.uint8)
-    offset = -raw.ctypes.data % LINE_BYTES
-    return raw[offset : offset + size].view(dtype).reshape(count, rows, -1)
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> NDArray:
+    x = groups.aligned(math.prod(shape), dtype)
+    x.fill(0)
+    return x.reshape(shape)
 
 
-def _to_panels(block: NDArray, spare_rows: int = 0) -> NDArray:
+def _to_panels(block: NDArray, size: int = LINE_BYTES, spare_rows: int = 0) -> NDArray:
     rows, m = block.shape
-    width = LINE_BYTES // block.itemsize
-    panels = _aligned_zeros(math.ceil(m / width), rows + spare_rows, block.dtype)
+    width = size // block.itemsize
+    panels = _aligned_zeros((math.ceil(m / width), rows + spare_rows, width), block.dtype)
     for panel, first in zip(panels, range(0, m, width), strict=True):
         panel[:rows, : m - first] = block[:, first : first + width]
     return panels

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
+from anyeig._backend import Array, Backend, device, products
 from anyeig._checks import asymmetry_tolerance
 from anyeig._matrix import total
 from anyeig._partial.columns import draw, nonzero, norms, safe_norms
@@ -33,7 +33,7 @@ def solve_iteratively(
     """Return the best pairs found, converged or not. Bad input raises LinAlgError."""
     matrices = operands.a, operands.b, operands.preconditioner
     if any(x and (x.sparse or x.operators) for x in matrices):
-        return _solve(operands, request, report)
+        return _solve_on_threads(operands, request, report)
     # An adapter may have a faster way to run many small steps on plain arrays.
     arrays = (*(x and x.dense for x in matrices), operands.v0)
     options = {"input_eps": operands.input_eps, "request": request, "report": report}
@@ -43,7 +43,17 @@ def solve_iteratively(
 def _solve_arrays(
     backend: Backend, *arrays: Array, input_eps: float, **options: Any
 ) -> PartialEighResult:
-    return _solve(gather(*arrays)._replace(input_eps=input_eps), **options)
+    return _solve_on_threads(gather(*arrays)._replace(input_eps=input_eps), **options)
+
+
+def _solve_on_threads(
+    operands: Operands, request: Request, report: Callable[[float], None]
+) -> PartialEighResult:
+    a = operands.a
+    if a.operators or operands.b or operands.preconditioner:  # these may be work for BLAS
+        return _solve(operands, request, report)
+    with products().threads_for(a.backend, a.dense, a.sparse):
+        return _solve(operands, request, report)
 
 
 def _solve(

@@ -8,7 +8,7 @@ from anyeig._partial.subspace import bordered, orthonormal_completion, small_eig
 from anyeig._random import Generator
 
 # The basis grows by copying, so it is kept in pieces of about this many columns.
-_PIECE_COLUMNS = 16
+_PIECE_COLUMNS = 32
 
 
 class KrylovSpace:

@@ -9,8 +9,8 @@ from anyeig._backend import Array, Backend, device, products
 from anyeig._matrix import adjoint, diagonal, total
 from anyeig._partial.storage import Coordinates, Product
 
-# A dense matrix is read once for a cache line of each row of a block.
-_LINE_BITS = 512
+# A dense matrix is read once for half a cache line of each row of a block.
+_PANEL_BITS = 256
 # A sparse or small one costs less to read than the basis does. At n = 500, 4 columns took less CPU
 # time than 2 or 8 on a Wigner matrix, and as little on a covariance matrix.
 _CACHED_ORDER, _NARROW_BLOCK_SIZE = 1000, 4
@@ -44,7 +44,7 @@ class Terms:
             return self.operator_block_size
         if self.dense is None or self.n < _CACHED_ORDER:
             return _NARROW_BLOCK_SIZE
-        return _LINE_BITS // self.backend.xp.finfo(self.like.dtype).bits
+        return _PANEL_BITS // self.backend.xp.finfo(self.like.dtype).bits
 
     @functools.cached_property
     def product(self) -> Product:

@@ -1,7 +1,8 @@
 """Products of a real matrix with a block of columns, a cache line of the block at a time.
 
-A panel is as many columns of a block as fill one line, stored by themselves. Each kernel does
-the share `start` to `stop` of its job, and no result depends on which thread does which.
+A panel is as many columns of a block as fill one line (for a dense matrix, half of one), stored by
+themselves. Each kernel does the share `start` to `stop` of its job, and no result depends on which
+thread does which.
 """
 
 from typing import Any
@@ -11,7 +12,9 @@ from numba import uintp
 from anyeig_backends.cpu.host import NDArray
 from anyeig_backends.cpu.kernels.cache_line import (
     LINE_BYTES,
+    half_zeros,
     load,
+    load_half,
     multiply_add,
     prefetch,
     store,
@@ -81,18 +84,28 @@ def _add_tile(
     a0, a1, a2, a3 = a[i], a[min(i + 1, last)], a[min(i + 2, last)], a[min(i + 3, last)]
     a4, a5 = a[min(i + 4, last)], a[min(i + 5, last)]
     a6, a7 = a[min(i + 6, last)], a[min(i + 7, last)]
-    x0, x1, x2, x3 = load(x, i, 0), load(x, i + 1, 0), load(x, i + 2, 0), load(x, i + 3, 0)
-    x4, x5, x6, x7 = load(x, i + 4, 0), load(x, i + 5, 0), load(x, i + 6, 0), load(x, i + 7, 0)
-    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(x)
+    x0, x1, x2, x3 = (
+        load_half(x, i, 0),
+        load_half(x, i + 1, 0),
+        load_half(x, i + 2, 0),
+        load_half(x, i + 3, 0),
+    )
+    x4, x5, x6, x7 = (
+        load_half(x, i + 4, 0),
+        load_half(x, i + 5, 0),
+        load_half(x, i + 6, 0),
+        load_half(x, i + 7, 0),
+    )
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = half_zeros(x)
     for j in range(uintp(start), uintp(stop)):
         prefetch(a, uintp(ahead) + (j & uintp(7)), j)
-        line = load(x, j, 0)
+        line = load_half(x, j, 0)
         s0, s1 = multiply_add(a0[j], line, s0), multiply_add(a1[j], line, s1)
         s2, s3 = multiply_add(a2[j], line, s2), multiply_add(a3[j], line, s3)
         s4, s5 = multiply_add(a4[j], line, s4), multiply_add(a5[j], line, s5)
         s6, s7 = multiply_add(a6[j], line, s6), multiply_add(a7[j], line, s7)
         if mirror:
-            line = multiply_add(a1[j], x1, multiply_add(a0[j], x0, zeros(x)))
+            line = multiply_add(a1[j], x1, multiply_add(a0[j], x0, half_zeros(x)))
             line = multiply_add(a3[j], x3, multiply_add(a2[j], x2, line))
             line = multiply_add(a5[j], x5, multiply_add(a4[j], x4, line))
             _accumulate(out, j, multiply_add(a7[j], x7, multiply_add(a6[j], x6, line)))
@@ -102,7 +115,7 @@ def _add_tile(
 
 @step
 def _accumulate(out: NDArray, row: int, line: Any) -> None:
-    store(out, row, 0, multiply_add(1.0, line, load(out, row, 0)))
+    store(out, row, 0, multiply_add(1.0, line, load_half(out, row, 0)))
 
 
 @kernel

@@ -1,4 +1,7 @@
-"""A vector type for block products: the 64 bytes of a row of a block that share a cache line."""
+"""A vector type for block products: the 64 bytes of a row of a block that share a cache line.
+
+Dense products hold sixteen vectors at once, so they take half lines, which fit AVX2's registers.
+"""
 
 from typing import Any
 
@@ -7,15 +10,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-LINE_BYTES = 64
+LINE_BYTES, HALF_BYTES = 64, 32
 
 
 class CacheLine(types.Type):
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: Any, size: int) -> None:
         self.dtype = dtype
         scalar = ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType()
-        self.vector = ir.VectorType(scalar, 8 * LINE_BYTES // dtype.bitwidth)
-        super().__init__(f"CacheLine({dtype})")
+        self.vector = ir.VectorType(scalar, 8 * size // dtype.bitwidth)
+        super().__init__(f"CacheLine({dtype}, {size})")
 
 
 @register_model(CacheLine)
@@ -29,18 +32,30 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     row = context.cast(builder, args[1], row_type, types.intp)
     column = context.cast(builder, args[2], column_type, types.intp)
     view = context.make_array(array)(context, builder, args[0])
-    pointer = cgutils.get_item_pointer(context, builder, array, view, [row, column])
-    return builder.bitcast(pointer, CacheLine(array.dtype).vector.as_pointer())
+    return cgutils.get_item_pointer(context, builder, array, view, [row, column])
 
 
-@intrinsic
-def load(_: Any, array: Any, row: Any, column: Any) -> Any:
-    """Read a line of a C-contiguous matrix, from [row, column] on."""
+def _sources(size: int) -> tuple[Any, Any]:
+    @intrinsic
+    def load(_: Any, array: Any, row: Any, column: Any) -> Any:
+        """Read a line of a C-contiguous matrix, from [row, column] on."""
+        line = CacheLine(array.dtype, size)
 
-    def emit(*site: Any) -> Any:
-        return site[1].load(_address(*site), align=1)
+        def emit(*site: Any) -> Any:
+            return site[1].load(site[1].bitcast(_address(*site), line.vector.as_pointer()), align=1)
 
-    return CacheLine(array.dtype)(array, row, column), emit
+        return line(array, row, column), emit
+
+    @intrinsic
+    def zeros(_: Any, like: Any) -> Any:
+        """Return a line of zeros with the dtype of an array."""
+        line = CacheLine(like.dtype, size)
+        return line(like), lambda *_: ir.Constant(line.vector, None)
+
+    return load, zeros
+
+
+(load, zeros), (load_half, half_zeros) = _sources(LINE_BYTES), _sources(HALF_BYTES)
 
 
 @intrinsic
@@ -48,17 +63,11 @@ def store(_: Any, array: Any, row: Any, column: Any, line: Any) -> Any:
     """Undo `load`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[3], _address(context, builder, signature, args), align=1)
+        address = _address(context, builder, signature, args)
+        builder.store(args[3], builder.bitcast(address, line.vector.as_pointer()), align=1)
         return context.get_dummy_value()
 
     return types.none(array, row, column, line), emit
-
-
-@intrinsic
-def zeros(_: Any, like: Any) -> Any:
-    """Return a line of zeros with the dtype of an array."""
-    line = CacheLine(like.dtype)
-    return line(like), lambda *_: ir.Constant(line.vector, None)
 
 
 @intrinsic
