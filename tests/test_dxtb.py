@@ -44,4 +44,8 @@ def test_the_frequencies_of_water():
 
 @pytest.mark.parametrize("axis", range(3))
 def test_the_frequency_of_a_diatomic_on_an_axis(axis):
-    assert len(check("vibration", jobs.diatomic(axis), 1e-11)) == 1
+    # Along y, tad-mctc takes the inertia tensor's zero row for padding, and is wrong.
+    expected = jobs.run(jobs.SOLVERS["tad-mctc"], "vibration", *jobs.diatomic(0))
+    found = jobs.run(anyeig.eighb, "vibration", *jobs.diatomic(axis))
+    assert len(found) == 1
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-11)
