@@ -239,3 +239,9 @@ def test_progress_bar(capsys, method):
     assert not capsys.readouterr().err
     partial_eigh(a, 2, method=method, progress=True)
     assert "100%" in capsys.readouterr().err
+
+
+def test_a_matvec_that_takes_only_vectors():
+    d = np.arange(1.0, 401)
+    operator = sparse.linalg.LinearOperator((400, 400), matvec=lambda x: d * x, dtype=float)
+    np.testing.assert_allclose(partial_eigh(operator, 3).eigenvalues, d[-3:])

@@ -89,8 +89,11 @@ def solve_tensors_on_threads():
 
 
 def fork_after_torch_threads():
-    expected = solve_tensors_on_threads()
-    assert in_fork(solve_tensors_on_threads) == expected
+    import torch
+
+    torch.ones(10**6).sum()  # starts them before anyeig has seen a tensor
+    found = in_fork(solve_tensors_on_threads)
+    assert solve_tensors_on_threads() == found == in_fork(solve_tensors_on_threads)
 
 
 def test_a_child_does_not_wait_for_the_threads_that_torch_had():

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from processes import HANG, bits, problem, solve_and_check
+from processes import HANG, bits, in_new_process, problem, solve_and_check
 
 import anyeig
 from anyeig_backends.cpu import direct, threads
@@ -68,6 +68,20 @@ def test_many_callers_get_the_bits_of_a_lone_caller():
     with ThreadPoolExecutor(len(problems)) as pool:
         for found, alone in zip(pool.map(call, problems), expected, strict=True):
             assert found == [alone] * 3
+
+
+def solve_after_main():
+    def solve():
+        threading.main_thread().join()
+        for route in "kernel", "lapack":
+            solve_and_check(*problem(route))
+        print("solved")
+
+    threading.Thread(target=solve).start()
+
+
+def test_a_thread_may_outlive_the_main_one():
+    assert in_new_process(solve_after_main).strip() == "solved"
 
 
 @routes

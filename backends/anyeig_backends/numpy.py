@@ -62,8 +62,9 @@ class NumpyBackend(GenericBackend):
         if type(x) is not np.ndarray:
             if isinstance(x, np.ma.MaskedArray):
                 raise TypeError(
-                    "a masked array would lose its mask. Pass x.filled(0), and mark whole rows "
-                    "of padding with mask=."
+                    "a masked array would lose its mask. For a matrix, pass x.filled(0), and mark "
+                    "whole rows of padding with mask=. For a series with missing values, pass "
+                    "x.filled(nan)."
                 )
             x = np.asarray(x)
         return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))

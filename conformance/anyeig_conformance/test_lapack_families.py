@@ -95,6 +95,24 @@ def test_glued_wilkinson_matrices(target, dtype, glue):
     checks.check_eigenpairs(a, *target.call(anyeig.eigh, a), label="tridiagonal")
 
 
+@pytest.mark.parametrize(("dtype", "large"), [("float64", 1e16), ("float32", 1e7)])
+@pytest.mark.parametrize("place", [0, 77, 200])
+def test_a_large_decoupled_entry_costs_the_others_no_digits(target, dtype, large, place):
+    needs_kernel(target)
+    a = families.second_difference(201)
+    a[place, :] = a[:, place] = 0
+    a[place, place] = large
+    w = target.call(anyeig.eigh, a.astype(dtype)).eigenvalues
+    rest = np.delete(np.delete(a, place, 0), place, 1)
+    checks.close(w[:-1], np.linalg.eigvalsh(rest))
+
+
+def test_scalars_that_share_a_metric(target, dtype, scheme, rng):
+    a = families.hermitian(rng, (routes.kernel_count(1), 1), dtype)
+    w = target.call(anyeig.eigvalsh, a, np.full((1, 1), 4, dtype), scheme=scheme)
+    checks.close(w, a[:, 0].real / 4, axis=-1)
+
+
 def tridiagonals(dtype, largest):
     for entry in datasets.entries("matrices/tridiagonal.npz").values():
         if len(entry["d"]) <= largest:

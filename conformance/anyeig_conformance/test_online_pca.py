@@ -256,3 +256,10 @@ def test_a_refused_first_batch_fixes_nothing(target):
 def test_bad_options(options, error):
     with pytest.raises(error, match=next(iter(options))):
         StreamingPCA(**{"n_components": 1, **options})
+
+
+def test_a_quiet_stream_fades_to_zero(target, rng):
+    pca = StreamingPCA(2, half_life=10).partial_fit(target.array(rng.normal(size=(100, 4)), "f"))
+    for _ in range(7):
+        pca.partial_fit(target.array(np.zeros((200, 4), "f")))
+    assert np.all(target.numpy(pca.explained_variance_) < 1e-30)

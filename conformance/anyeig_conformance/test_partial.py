@@ -351,3 +351,19 @@ def test_bad_operators(target):
         partial_eigh(lambda x: x, 1)
     with pytest.raises(ValueError, match=r"a\[1\] must be square"):
         partial_eigh([like, Operator(lambda x: x, 5, like=like)], 1)
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("float32", 1e4), ("float64", 1e9)])
+@pytest.mark.parametrize("seed", range(3))
+def test_copies_beside_a_dominant_value(target, dtype, top, seed):
+    a = np.diag([*np.linspace(0.9, 1, 394), *[1.5] * 5, top]).astype(dtype)
+    w = target.call(lambda a: partial_eigh(a, 6, seed=seed).eigenvalues, a)
+    np.testing.assert_allclose(w, [*[1.5] * 5, top], rtol=1e-3)
+
+
+def test_single_precision_values_near_rounding(target, rng):
+    x = rng.standard_normal((1200, 300)) * [*[2.2] * 5, *[1] * 295] + 42
+    a = (x.T @ x / len(x)).astype("float32")
+    w = target.call(lambda a: partial_eigh(a, 6).eigenvalues, a)
+    assert w.dtype == a.dtype
+    np.testing.assert_allclose(w, np.linalg.eigvalsh(a.astype(float))[-6:], rtol=1e-3)

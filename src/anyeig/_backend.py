@@ -1,8 +1,12 @@
 """What the core asks of an array library, and how it finds the adapter that answers."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+# Adapters load late, so they cannot tell by themselves whether the process has forked since.
+IMPORTING_PROCESS = os.getpid()
 
 Array: TypeAlias = Any
 Arrays: TypeAlias = tuple[Array, ...]

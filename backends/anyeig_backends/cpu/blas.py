@@ -8,10 +8,10 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from anyeig_backends.cpu import threads
+from anyeig_backends.cpu.pool import pool
 
 _lock = threading.Lock()
 _users = 0
@@ -47,7 +47,7 @@ def share(work: threads.Work, count: int, grain: int, team: threads.Team) -> Non
 @contextlib.contextmanager
 def single_threaded() -> Iterator[None]:
     """The first caller to come sets the limit, and the last to leave restores it."""
-    keeper = _keeper(os.getpid())
+    keeper = pool("anyeig-blas")  # threadpoolctl 3.8 lets only the thread that set a limit lift it
     entered = keeper.submit(_count, 1)
     try:
         entered.result()
@@ -55,12 +55,6 @@ def single_threaded() -> Iterator[None]:
             yield
     finally:
         keeper.submit(_count, -1).result()
-
-
-@functools.cache
-def _keeper(process: int) -> ThreadPoolExecutor:
-    """threadpoolctl 3.8 lets only the thread that set a shared limit lift it."""
-    return ThreadPoolExecutor(1, thread_name_prefix="anyeig-blas")
 
 
 def _count(change: int) -> None:

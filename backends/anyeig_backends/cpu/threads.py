@@ -1,10 +1,11 @@
 """Spread a range of work over threads."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import NamedTuple
+
+from anyeig_backends.cpu.pool import pool
 
 # A piece of work takes about this long, in seconds. The lower bound pays for taking the GIL
 # between pieces; the upper one lets Ctrl-C in and keeps the threads level.
@@ -22,15 +23,10 @@ def default_thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """Keep a pool for each process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="anyeig")
-
-
 def run_on_pool(task: Callable[[], None], count: int) -> None:
     """Call `task` on this thread and on up to count − 1 others, and wait for them."""
-    helpers = [_pool(os.getpid()).submit(task) for _ in range(count - 1)]
+    workers = pool("anyeig", count - 1)
+    helpers = [workers.submit(task) for _ in range(count - 1)]
     try:
         task()
     finally:

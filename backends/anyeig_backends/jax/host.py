@@ -1,8 +1,6 @@
 """Run the NumPy adapter, and so the CPU kernels, on the memory of JAX arrays."""
 
-import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,6 +8,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from anyeig._backend import Array, Arrays, Rule
+from anyeig_backends.cpu.pool import pool
 from anyeig_backends.numpy import BACKEND as NUMPY
 
 
@@ -40,7 +39,9 @@ def is_ours(function: Callable[..., Any]) -> bool:
 
 def callback(rule: Rule, inputs: Arrays, specs: Arrays) -> Arrays:
     """Return `rule.forward(*inputs)`, computed by NumPy when the compiled program runs."""
-    thread = _plain_thread()
+    # XLA flushes subnormal numbers while it runs a callback. Threads started there would inherit
+    # that mode for good, and change the results of later NumPy and torch calls. So start one now.
+    thread = pool("anyeig-jax")
 
     def forward(_: Any, targets: Arrays, *buffers: Array) -> None:
         outputs = thread.submit(NUMPY.apply, rule, *jax.tree.map(np.asarray, buffers)).result()
@@ -50,15 +51,3 @@ def callback(rule: Rule, inputs: Arrays, specs: Arrays) -> Arrays:
 
     # `pure_callback` copies its operands on XLA's threads, and deadlocks if they all wait on it.
     return buffer_callback(forward, specs)(*inputs)
-
-
-@functools.cache
-def _plain_thread() -> ThreadPoolExecutor:
-    """Start a thread now, outside XLA, so that it keeps IEEE arithmetic.
-
-    XLA flushes subnormal numbers while it runs a callback. Threads that the kernel started there
-    would inherit that mode for good, and change the results of later NumPy and torch calls.
-    """
-    thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="anyeig-jax")
-    thread.submit(int).result()
-    return thread

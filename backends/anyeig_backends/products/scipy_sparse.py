@@ -18,10 +18,22 @@ def recognise(x: Any) -> Any:
     if x.shape[0] != x.shape[1]:
         raise ValueError(f"a LinearOperator must be square; got shape {x.shape}")
     if any(kind.__module__.startswith("cupyx") for kind in type(x).__mro__):
-        from cupy import zeros
+        import cupy as xp
     else:
-        zeros = np.zeros
-    return Operator(x.matmat, x.shape[0], like=zeros((), dtype=x.dtype))
+        xp = np
+
+    takes_blocks = True
+
+    def matmat(block: Array) -> Array:
+        nonlocal takes_blocks
+        if takes_blocks:
+            try:
+                return x.matmat(block)
+            except ValueError:  # SciPy passes (n, 1), which a matvec written for eigsh may refuse
+                takes_blocks = False
+        return xp.stack([x.matvec(xp.ascontiguousarray(v)) for v in block.T], axis=1)
+
+    return Operator(matmat, x.shape[0], like=xp.zeros((), dtype=x.dtype))
 
 
 def compress(matrix: Coordinates) -> Any:

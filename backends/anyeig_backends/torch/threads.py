@@ -4,22 +4,24 @@ Those spin for some milliseconds after each operation, so any other pool would f
 """
 
 import ctypes
+import multiprocessing
 import os
 from collections.abc import Callable
 
 import torch
 
+from anyeig._backend import IMPORTING_PROCESS
 from anyeig_backends.cpu import threads
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 # Part of the stable C interface since torch 2.10.
 _parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None)
-_PROCESS = os.getpid()
 
 
 def run(task: Callable[[], None], count: int) -> None:
     """Do what `threads.run_on_pool` does."""
-    if _parallel_for is None or os.getpid() != _PROCESS:  # OpenMP does not survive a fork
+    is_child = os.getpid() != IMPORTING_PROCESS or multiprocessing.parent_process() is not None
+    if _parallel_for is None or is_child:  # OpenMP does not survive a fork
         return threads.run_on_pool(task, count)
     errors: list[BaseException] = []
 

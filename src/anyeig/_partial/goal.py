@@ -12,8 +12,9 @@ from anyeig._partial.pencil import Pencil
 ROUNDING_FLOOR = 32
 # An eigenvalue below this many eps·‖A‖ is zero to working precision.
 _ZERO = 8
-# Any other residual must be below this fraction of its eigenvalue. At the small end of an
-# ill-conditioned matrix, tol·‖A‖ alone would accept values without one correct digit.
+# Any other residual must be below this fraction of its eigenvalue, over √n. A random vector holds
+# 1/√n of each eigenvector, so a larger residual can hide one that lies that fraction further out.
+# tol·‖A‖ alone would accept such pairs wherever ‖A‖ dwarfs the wanted values.
 _RESOLUTION = 0.1
 # A sentinel is the pair next in line. Once its residual is this fraction of its distance from the
 # wanted values, at most that fraction of it can be an eigenvector that was overlooked.
@@ -35,6 +36,7 @@ class Goal(NamedTuple):
     tol: float
     by_magnitude: bool = False
     sentinels: int = 0
+    noise: float = 0.0  # of the entries, over ‖A‖: values need resolving only down to this
 
     @property
     def watched(self) -> int:
@@ -56,9 +58,19 @@ class Goal(NamedTuple):
         xp, rounding = pencil.xp, pencil.eps * pencil.norm_a
         size, limit = xp.abs(values), self.tol * pencil.norm_a
         is_nonzero = (size > _ZERO * rounding) & ((size > found) | (found <= limit))
-        resolved, floor = _RESOLUTION * size, ROUNDING_FLOOR * rounding
+        resolved = _resolution(pencil, size + self.noise * pencil.norm_a)
+        floor = ROUNDING_FLOOR * rounding
         resolved = select(xp, resolved > floor, resolved, floor)
         return select(xp, is_nonzero & (resolved < limit), resolved, limit)
+
+    def is_blurred(self, pencil: Pencil, ritz: Ritz) -> bool:
+        """Tell whether rounding kept a wanted value that is not zero from being resolved."""
+        xp, x = pencil.xp, ritz.vectors[:, : self.k]
+        size = xp.abs(ritz.values[: self.k]) * norms(xp, pencil.times_b(x))
+        is_nonzero = size > _ZERO * pencil.eps * pencil.norm_a * norms(xp, x)
+        return bool(
+            xp.any(is_nonzero & (ritz.residual_norms[: self.k] > _resolution(pencil, size)))
+        )
 
     def ranked(self, pencil: Pencil, values: Array, vectors: Array) -> tuple[Array, Array]:
         """Put ascending Ritz pairs in the order wanted, and note what they show of ‖A‖."""
@@ -94,6 +106,10 @@ class Goal(NamedTuple):
             clear = _SENTINEL_FRACTION * (rank - rank[self.k - 1]) * stretch
             allowed = xp.maximum(allowed, select(xp, indices(xp, values) >= self.k, clear))
         return Ritz(values, x, residuals, found, found / allowed)
+
+
+def _resolution(pencil: Pencil, size: Array) -> Array:
+    return _RESOLUTION / math.sqrt(pencil.n) * size
 
 
 def _by_magnitude(xp: Any, values: Array, k: int) -> Array:

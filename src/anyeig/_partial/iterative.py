@@ -7,9 +7,9 @@ from typing import Any
 
 from anyeig._backend import Array, Backend, device, products
 from anyeig._checks import asymmetry_tolerance
-from anyeig._matrix import total
+from anyeig._matrix import is_complex, real, total
 from anyeig._partial.columns import draw, nonzero, norms, safe_norms
-from anyeig._partial.goal import Goal
+from anyeig._partial.goal import Goal, Ritz
 from anyeig._partial.implicit import ImplicitRule
 from anyeig._partial.operands import Operands, gather
 from anyeig._partial.options import Request
@@ -89,7 +89,11 @@ def _solve(
         ritz = follow_leaders(pencil, goal, v0, report)
     else:
         ritz, goal = search(pencil, goal, request.method, v0, report)
-    converged = xp.asarray(goal.error(pencil, ritz) <= 1, device=device(probe))
+    is_met = goal.error(pencil, ritz) <= 1
+    wide = _wider_dtype(operands)
+    if is_met and wide is not None and request.method != "fpl" and goal.is_blurred(pencil, ritz):
+        ritz, is_met = _search_in(wide, pencil, b, goal, request.method)
+    converged = xp.asarray(is_met, device=device(probe))
 
     w = pencil.signed(ritz.values[:k])
     order = xp.argsort(w, stable=True)
@@ -103,6 +107,36 @@ def _solve(
     root_b = 1.0 if b is None else math.sqrt(b.factor)
     w, residual_norms = (x * root_b / a.factor for x in (w, residual_norms))
     return PartialEighResult(w * root_b, v * root_b, residual_norms, converged, pencil.n_matvecs)
+
+
+def _wider_dtype(operands: Operands) -> Any:
+    """Return the double precision to which stored single precision matrices can be raised."""
+    a, xp = operands.a, operands.a.backend.xp
+    has_operators = any(x and x.operators for x in (a, operands.b))
+    if has_operators or operands.preconditioner or xp.finfo(a.like.dtype).bits == 64:
+        return None
+    offered = xp.__array_namespace_info__().dtypes(device=device(a.like))
+    return offered.get("complex128" if is_complex(xp, a.like) else "float64")
+
+
+def _search_in(
+    dtype: Any, pencil: Pencil, b: Vetted | None, goal: Goal, method: str
+) -> tuple[Ritz, bool]:
+    """Search again in a higher precision. Return the pairs rounded, and whether they converged."""
+    xp, like = pencil.xp, pencil.terms.like
+
+    def widen(x: Array) -> Array:
+        return xp.astype(x, dtype)
+
+    wide = replace(pencil, terms=pencil.terms.map(widen), b=None, preconditioner=None)
+    if b is not None:
+        _set_metric(wide, b.terms.map(widen))
+    ritz, goal = search(wide, goal._replace(noise=pencil.eps), method, None, lambda _: None)
+    pencil.n_matvecs = wide.n_matvecs
+    values = xp.astype(ritz.values[: goal.k], real(xp, like).dtype)
+    x = xp.astype(ritz.vectors[:, : goal.k], like.dtype)
+    rounded = goal.assess(pencil, values, x, pencil.a(x), pencil.b and pencil.b(x))
+    return rounded, goal.error(wide, ritz) <= 1
 
 
 def _set_metric(pencil: Pencil, b: Terms) -> None:

@@ -58,7 +58,7 @@ def partial_eigh(
         without the `linalg` extension. Neither it nor "chebyshev" takes `b` or a preconditioner.
     tol : float, optional
         The residual ‖A v − λ B v‖ allowed, relative to ‖A‖·‖v‖: by default 1e-10, and 1e-5 in
-        single precision. The residual of a nonzero eigenvalue must also be below a tenth of it.
+        single precision. The residual of a nonzero eigenvalue must also be below 0.1/√n of it.
     max_matvecs : int, optional
         The most columns to multiply by each matrix; the first few blocks are always done. By
         default the search goes on while the residuals fall.

@@ -169,7 +169,9 @@ class StreamingPCA:
         space, fit = self._space, self._fit
         variances = fit.scatter / (fit.moments.degrees_of_freedom or 1.0)  # one row has none
         limits, largest = space.xp.finfo(space.like.dtype), float(variances[0])
-        if largest > float(limits.max) or 0 < largest < float(limits.smallest_normal):
+        # With forgetting, the variance of a stream that has gone quiet rightly fades to zero.
+        is_tiny = self._half_life is None and 0 < largest < float(limits.smallest_normal)
+        if largest > float(limits.max) or is_tiny:
             raise LinAlgError(
                 f"a variance of {largest:.1e} is outside the range of {space.like.dtype}. Rescale "
                 "the stream, or use explained_variance_ratio_.",

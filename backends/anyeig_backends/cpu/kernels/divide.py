@@ -3,6 +3,7 @@
 LAPACK's xSTEDC spends most of its time on secular equations, one root at a time.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,16 @@ def sort_indices(d: Any, order: Any) -> None:
 
 
 @step
-def deflate(d: Any, z: Any, rows: Any, lo: int, rho: float, limit: float, integers: Any) -> int:
-    """Mark the pairs that rho·z zᵀ cannot move. List the others, and count them."""
+def deflate(d: Any, z: Any, rows: Any, lo: int, rho: float, integers: Any) -> int:
+    """Mark the pairs that rho·z zᵀ cannot move. List the others, and count them.
+
+    Each is judged on its own scale, so that a large value elsewhere costs a small one no digits.
+    """
     order, kinds, kept, k = integers[ORDER], integers[KINDS], integers[KEPT], 0
+    eps = np.finfo(d.dtype).eps
     sort_indices(d, order)
     for j in order[: len(d)]:
+        limit = 2 * eps * max(abs(d[j]), rho, eps**3)
         if rho * abs(z[j]) <= limit:
             kinds[j] = DEFLATED
             continue
@@ -59,10 +65,11 @@ def solve_update(d: Any, rho: float, k: int, reals: Any, integers: Any, u: Any) 
     lines = as_grid(reals[0], reals.shape[1] // lane_count(as_grid(u, 0)))
     width, total, solved = lane_count(lines), 0.0, True
     groups = (k + width - 1) // width
+    unit = math.ldexp(1.0, math.frexp(rho)[1])  # in these units no square leaves float32's range
     for i in range(groups * width):  # spare lanes repeat the last root
         j = kept[min(i, k - 1)]
-        poles[i], reals[KEPT_Z, i] = d[j], reals[Z, j]
-        reals[WEIGHTS, i] = rho * reals[Z, j] ** 2
+        poles[i], reals[KEPT_Z, i] = d[j] / unit, reals[Z, j]
+        reals[WEIGHTS, i] = rho / unit * reals[Z, j] ** 2
         total += reals[WEIGHTS, i] if i < k else 0.0
     # The last root is at most `total` above its pole, and so nearer to it than to this bound.
     top = poles[k - 1] + 4.0 * max(total, abs(poles[k - 1]) * 16.0 * np.finfo(d.dtype).eps)
@@ -76,7 +83,7 @@ def solve_update(d: Any, rho: float, k: int, reals: Any, integers: Any, u: Any) 
     for g in range(groups):
         lines[KEPT_Z, g] = exact_z(poles, origins, offsets, k, lines[POLES, g], lines[KEPT_Z, g])
     for i in range(k):
-        kept[i], d[i] = places[kept[i]], origins[i] + offsets[i]
+        kept[i], d[i] = places[kept[i]], (origins[i] + offsets[i]) * unit
     for g in range(groups):
         origin, t = lines[ORIGINS, g], lines[OFFSETS, g]
         write_vectors(poles, reals[KEPT_Z], kept, k, origin, t, vectors, g)
@@ -98,7 +105,7 @@ def merge(lo: int, mid: int, hi: int, coupling: float, d: Any, rows: Any, work: 
     for i in range(n):
         kinds[i] = FIRST if i < half else SECOND
         z[i] = rows[lo + i, mid - 1] if i < half else rows[lo + i, mid] * np.sign(coupling)
-    k = deflate(d, z, rows, lo, rho, 2 * np.finfo(d.dtype).eps, integers)
+    k = deflate(d, z, rows, lo, rho, integers)
     if k == 0:
         return True
 

@@ -40,8 +40,9 @@ def lanes_for(dtype: np.dtype[Any], n: int = 2 * _LARGEST_TINY) -> int:
 
 @step
 def row_length(n: int) -> int:
-    """Return the stride of scratch rows: odd, so that a column spreads over the whole cache."""
-    return (n + 1) | 1
+    """Return the stride of scratch rows: odd, so that a column spreads over the whole cache, and
+    long enough that `gather` spills into the next row only."""
+    return max(n + 1, _SPILL // 2) | 1
 
 
 def aligned(count: int, dtype: np.dtype[Any]) -> Any:

@@ -61,11 +61,10 @@ def find_roots(poles: Any, weights: Any, k: int, below: Lanes, above: Lanes) -> 
         is_positive = linear > 0.0
         guess = where(is_positive, (left_weight * q + right_weight * p) * 2.0, linear - root)
         guess = guess / where(is_positive, linear + root, constant * 2.0)
-        is_inside = (guess >= lo) & (guess <= hi) & (abs(guess) > 0.0)
-        done |= (abs(f) <= eps * (1.0 + right - left)) | (hi - lo <= eps * 2.0 * abs(t))
+        done |= (abs(f) <= eps * 2.0 * (1.0 + right - left)) | (hi - lo <= eps * 2.0 * abs(t))
         # No pole is nearer than |t|, so the error after a step is about step²/|t|.
-        is_last = is_inside & (abs(guess - t) <= sqrt(eps) * 0.25 * abs(t))
-        t = where(done, t, where(is_inside, guess, (lo + hi) * 0.5))
+        is_last = abs(guess - t) <= sqrt(eps) * 0.25 * abs(t)
+        t = where(done, t, where(is_last | ((guess > lo) & (guess < hi)), guess, (lo + hi) * 0.5))
         done |= is_last
         if not bits_of(~done):
             return origin, t, True
