@@ -67,7 +67,7 @@ class Goal(NamedTuple):
         """Tell whether rounding kept a wanted value that is not zero from being resolved."""
         xp, x = pencil.xp, ritz.vectors[:, : self.k]
         size = xp.abs(ritz.values[: self.k]) * norms(xp, pencil.times_b(x))
-        is_nonzero = size > _ZERO * pencil.eps * pencil.norm_a * norms(xp, x)
+        is_nonzero = size > pencil.eps * pencil.norm_a * norms(xp, x)
         return bool(
             xp.any(is_nonzero & (ritz.residual_norms[: self.k] > _resolution(pencil, size)))
         )
