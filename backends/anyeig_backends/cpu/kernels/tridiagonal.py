@@ -217,6 +217,17 @@ def smallest_scale(like: Grid) -> Lanes:
 
 
 @step
+def normalize_row(row: Line, n: int) -> None:
+    """Measure the length, since the row's scale has gathered the rounding of every cosine."""
+    square = abs_squared(row[0])
+    for j in range(1, n):
+        square += abs_squared(row[j])
+    scale = inverse_sqrt(square)
+    for j in range(n):
+        row[j] = row[j] * scale
+
+
+@step
 def diagonalize(
     d: Line, e: Line, n: int, negligible: Lanes, z: Grid, vectors: bool, log: Grid, integers: Any
 ) -> Any:
@@ -235,9 +246,7 @@ def diagonalize(
                 restore_range(z, n, scales)
         if lo >= hi:
             for i in range(n if vectors else 0):
-                row, scale = z[i], scales[i]
-                for j in range(n):
-                    row[j] = row[j] * scale
+                normalize_row(z[i], n)
             return negligible < 0.0
         smallest = ql_sweep(d, e, lo, hi, shift, vectors, scales, rows_from(log, 2 * logged))
         is_small = bits_of(smallest < smallest_scale(z)) != 0
