@@ -1,9 +1,12 @@
+import itertools
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from anyeig_conformance import effort, routes, targets
+
+_jax_tests = itertools.count()
 
 
 def pytest_configure(config):
@@ -29,6 +32,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(params=targets.chosen())
 def target(request):
+    # JAX keeps every compiled program mapped, and XLA crashes when Linux has no mappings left.
+    if request.param == "jax" and next(_jax_tests) % 20 == 19:
+        pytest.importorskip("jax").clear_caches()
     return targets.load(request.param)
 
 
