@@ -1,5 +1,6 @@
 site_name: anyeig
 theme: readthedocs
+extra_css: [tables.css]
 strict: true
 validation:
   anchors: warn
@@ -17,6 +18,9 @@ plugins:
             docstring_style: numpy
             docstring_section_style: list
             show_root_heading: true
+            filters: ["!^_"]
+            group_by_category: false
+            merge_init_into_class: true
             show_source: false
             show_bases: false
             separate_signature: true

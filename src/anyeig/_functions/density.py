@@ -15,12 +15,28 @@ from anyeig._problem import pose
 
 
 class DensityResult(NamedTuple, Generic[ArrayT]):
-    """The outputs of `density_matrix`, where f are the occupations and m their maximum."""
+    """The outputs of `density_matrix`, where m is the maximum occupation.
 
-    density: ArrayT  # V diag(f) Vᴴ
-    energy_weighted_density: ArrayT  # V diag(f w) Vᴴ
-    band_energy: ArrayT  # Σ f w
-    entropy: ArrayT  # −m Σ (p ln p + (1 − p) ln(1 − p)), with p = f/m
+    Attributes
+    ----------
+    density
+        V diag(f) Vᴴ
+    energy_weighted_density
+        V diag(f w) Vᴴ
+    band_energy
+        Σ f w
+    entropy
+        −m Σ (p ln p + (1 − p) ln(1 − p)), with p = f/m
+    fermi_level
+        One for each matrix.
+    occupations
+        The f of each level.
+    """
+
+    density: ArrayT
+    energy_weighted_density: ArrayT
+    band_energy: ArrayT
+    entropy: ArrayT
     fermi_level: ArrayT
     occupations: ArrayT
 
