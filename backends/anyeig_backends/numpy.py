@@ -25,7 +25,7 @@ _PLAIN = {
     }
     for function in (eigh, eigvalsh)
 }
-_SOLVED_AS_GIVEN = frozenset(map(np.dtype, "fdFD"))
+SOLVED_AS_GIVEN = frozenset(map(np.dtype, "fdFD"))
 
 
 def _is_small(a: Array) -> bool:
@@ -33,7 +33,7 @@ def _is_small(a: Array) -> bool:
         type(a) is np.ndarray
         and a.ndim == 2
         and 0 < a.shape[0] == a.shape[1] < routes.SMALLEST_BY_STEPS
-        and a.dtype in _SOLVED_AS_GIVEN
+        and a.dtype in SOLVED_AS_GIVEN
     )
 
 

@@ -14,6 +14,13 @@ def epsilon(xp: Any, x: Array) -> float:
     return 2.0**-23 if x.dtype == xp.float32 or x.dtype == xp.complex64 else 2.0**-52
 
 
+def widest_dtype(xp: Any, like: Array) -> Any:
+    """Return the most precise dtype of the same kind that the array's device offers."""
+    kind = "complex floating" if is_complex(xp, like) else "real floating"
+    offered = xp.__array_namespace_info__().dtypes(device=device(like), kind=kind)
+    return max(offered.values(), key=lambda dtype: xp.finfo(dtype).bits)
+
+
 def conj(xp: Any, x: Array) -> Array:
     return xp.conj(x) if is_complex(xp, x) else x
 

@@ -10,10 +10,10 @@ import numpy as np
 from anyeig._explicit import eigh_vjp
 from anyeig._functions.matrix_function import matrix_function_vjp
 from anyeig_backends.jax import facts, host
+from anyeig_backends.numpy import SOLVED_AS_GIVEN
 
 _Option = str | int | float | np.number
 
-_SOLVED_AS_GIVEN = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 _RETURNS_A_PULLBACK = (eigh_vjp.__name__, matrix_function_vjp.__name__)
 # Numbers that change from call to call, and must not each cost a compilation.
 _VARYING = ("n_electrons", "fermi_level", "kt")
@@ -67,7 +67,7 @@ def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     first = arrays[0]
     return (
-        first.dtype in _SOLVED_AS_GIVEN
+        first.dtype in SOLVED_AS_GIVEN
         and facts.is_on_cpu(first)
         and all(x.device == first.device and x.dtype.isbuiltin == 1 for x in arrays)
         and all(isinstance(x, _Option | list) or callable(x) for x in others)

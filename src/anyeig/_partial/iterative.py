@@ -7,7 +7,7 @@ from typing import Any
 
 from anyeig._backend import Array, Backend, device, products
 from anyeig._checks import asymmetry_tolerance
-from anyeig._matrix import is_complex, real, total
+from anyeig._matrix import real, total, widest_dtype
 from anyeig._partial.columns import draw, nonzero, norms, safe_norms
 from anyeig._partial.goal import Goal, Ritz
 from anyeig._partial.implicit import ImplicitRule
@@ -115,8 +115,8 @@ def _wider_dtype(operands: Operands) -> Any:
     has_operators = any(x and x.operators for x in (a, operands.b))
     if has_operators or operands.preconditioner or xp.finfo(a.like.dtype).bits == 64:
         return None
-    offered = xp.__array_namespace_info__().dtypes(device=device(a.like))
-    return offered.get("complex128" if is_complex(xp, a.like) else "float64")
+    widest = widest_dtype(xp, a.like)
+    return None if widest == a.like.dtype else widest
 
 
 def _search_in(

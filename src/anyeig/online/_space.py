@@ -6,7 +6,7 @@ from typing import Any
 from anyeig._backend import Array, backend_of, device
 from anyeig._errors import LinAlgError
 from anyeig._inputs import as_operands, to_array
-from anyeig._matrix import is_complex, real
+from anyeig._matrix import is_complex, real, widest_dtype
 from anyeig._partial.columns import squared_norm
 from anyeig._partial.subspace import small_eigh
 from anyeig._random import Generator, normal
@@ -25,9 +25,7 @@ class Space:
         self.device = device(like)
         self.like = xp.zeros(0, dtype=like.dtype, device=self.device)
         self.is_complex = is_complex(xp, like)
-        kind = "complex floating" if self.is_complex else "real floating"
-        offered = xp.__array_namespace_info__().dtypes(device=self.device, kind=kind)
-        self.dtype = max(offered.values(), key=lambda dtype: xp.finfo(dtype).bits)
+        self.dtype = widest_dtype(xp, like)
         self.limits = xp.finfo(self.dtype)
 
     def accept(self, name: str, x: Any) -> Array:
