@@ -70,6 +70,15 @@ def test_centred_channels(run, scheme, rng):
         checks.close(v.T @ b @ v, np.diag([1, 1, 1, 1, 1, 0]))
 
 
+@pytest.mark.parametrize("n", [3, 6, 20])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_no_rounding_makes_a_singular_gram_matrix_pass(target, dtype, rng, n):
+    x = rng.standard_normal((2000, n, 100)).astype(dtype)
+    x -= x.mean(axis=1, keepdims=True)
+    b = x @ families.adjoint(x)
+    assert np.isnan(target.call(anyeig.eigvalsh, 2 * b, b, on_error="nan")).all()
+
+
 def test_rcond_solves_in_the_space_that_it_keeps(run, double, rng):
     a = families.hermitian(rng, (5,), double)
     b = families.with_spectrum(rng, [1e-9, 1e-7, 0.3, 0.6, 1], double)
