@@ -9,6 +9,8 @@ LARGEST_ORDER = 224  # beyond this the lanes overflow the cache, and LAPACK's bl
 _SMALLEST_BATCHES = (64, 4), (128, 8), (LARGEST_ORDER, 32)  # by order: fewer leave lanes idle
 _LARGEST_PRODUCT = 160  # the same for products, at which BLAS is better still
 SMALLEST_BY_STEPS = 192  # below this, a call for each step costs more than the wider blocks gain
+
+# Estimates, which have not been tuned.
 _SMALLEST_THREADED = 64  # below this BLAS uses one thread by itself
 _LARGEST_UNSHARED = 512  # up to this, one matrix gains little from more cores
 _LARGEST_HELD = 1000  # beyond this, the solve outlasts the spinning

@@ -10,7 +10,7 @@ from anyeig.online._space import Space
 
 # A sketch has this many rows beyond the k components, or k/4 if that is more. On flat and on
 # power-law spectra, these lost less variance than a per-batch SVD of rank k at every size tried.
-# On streams with 30 drifting directions, 12 lost more than that SVD in 10 cases of 24, and 20 in 4.
+# On streams with 30 drifting directions, 12 lost more than that SVD in 10 cases of 24, and 20 in 6.
 MIN_SPARE_ROWS = 20
 # A block of new rows is this many sketches high: the least at which three Krylov steps fit in it.
 BLOCK_RATIO = 4

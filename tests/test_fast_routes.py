@@ -1,0 +1,22 @@
+"""A fast route hands doubtful matrices to a slower one, which could hide its own faults."""
+
+import pytest
+
+import anyeig
+from anyeig import _solve as portable
+from anyeig_backends.cpu import direct
+from anyeig_conformance import checks, families, routes
+
+pytest.importorskip("numba")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "complex128", "complex64"])
+@pytest.mark.parametrize(("n", "route"), [(3, "kernel"), (20, "kernel"), (193, "lapack")])
+def test_lapack_families_need_no_fallback(monkeypatch, dtype, n, route):
+    fallback = direct if route == "kernel" else portable
+    monkeypatch.setattr(fallback, "solve", lambda *_, **__: pytest.fail("fell back"))
+    count = routes.kernel_count(n) if route == "kernel" else families.STANDARD_TYPES
+    standard = [families.lapack_standard(n, dtype, count)]
+    for a, *b in standard, families.lapack_generalised(n, dtype, count):
+        assert anyeig.explain(a, *b).route == route
+        checks.check_eigenpairs(a, *anyeig.eigh(a, *b), *b)
