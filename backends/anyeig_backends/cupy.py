@@ -92,6 +92,9 @@ class CupyBackend(GenericBackend):
     def is_readable(self, x: Array) -> bool:
         return True
 
+    def has_room(self, size: int, like: Array) -> bool:
+        return size <= like.device.mem_info[1]
+
 
 BACKEND = CupyBackend(xp, "cupy")
 _GPU = CupyGpu(BACKEND)

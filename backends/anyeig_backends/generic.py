@@ -91,6 +91,13 @@ class GenericBackend:
     def is_tracked(self, *arrays: Array) -> bool:
         return False
 
+    def has_room(self, size: int, like: Array) -> bool:
+        try:
+            np.empty(size, np.uint8)  # the system judges the request, and maps no page
+        except (MemoryError, ValueError):
+            return False
+        return True
+
 
 def _cholesky_by_columns(xp: Any, b: Array) -> Array:
     """Factorise a whole stack without raising: a pivot that is not positive gives NaN."""

@@ -106,6 +106,9 @@ class Backend(Protocol):
     def is_tracked(self, *arrays: Array) -> bool:
         """Tell whether a derivative may be asked of anything computed from these arrays."""
 
+    def has_room(self, size: int, like: Array) -> bool:
+        """Tell whether `size` bytes could be allocated beside `like`, without using them."""
+
 
 def device(x: Array) -> Any:
     """Return the device of an array; None for a tracer, or in a library that names none."""

@@ -6,10 +6,7 @@ from anyeig._backend import Array, ArrayT, Nested
 from anyeig._delegate import delegated
 from anyeig._inputs import batch_shape
 from anyeig._metric import Metric
-from anyeig._padding import place_ghosts, real_pairs
-from anyeig._phase import fix_phase
 from anyeig._problem import Problem, pose
-from anyeig._product import product
 
 
 class EighResult(NamedTuple, Generic[ArrayT]):
@@ -97,15 +94,7 @@ def decompose(problem: Problem, broadening: str | None, factor: Any) -> EighResu
     if broadening == "split" and not backend.is_tracked(problem.a, problem.b):
         broadening = "cond"  # values move only while a derivative is recorded
     w, v = problem.solve(problem.rule(broadening), problem.inputs(factor))
-    if problem.frame is not None:
-        xp = backend.xp
-        with backend.exact_arithmetic():
-            ghosts = backend.detach(problem.frame) @ place_ghosts(xp, 0 * v, problem.mask)
-            real = real_pairs(xp, problem.mask)[..., None, :] | xp.isnan(v)
-            v = fix_phase(
-                xp, xp.where(real, product(backend, problem.frame, v), backend.detach(ghosts))
-            )
-    return EighResult(w, v)
+    return EighResult(w, problem.leave_frame(v))
 
 
 @delegated

@@ -48,6 +48,8 @@ B_NOT_FINITE = 6
 A_NOT_HERMITIAN = 7
 A_NOT_FINITE = 8
 
+_ALWAYS_FITS = 2**26  # bytes that are not worth a question to the system
+
 _FILL_BOTH = "Fill both triangles, or pass symmetrize=True to solve its Hermitian part."
 _FIND_NAN = "Remove its NaN and infinite entries, or mark them as padding with mask."
 
@@ -74,6 +76,14 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     """Raise ValueError unless an option has one of its allowed values."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_room(backend: Backend, like: Array, size: int, request: str, remedy: str) -> None:
+    """Raise MemoryError, before any work, if a request needs more bytes than there are."""
+    if size > _ALWAYS_FITS and not backend.has_room(size, like):
+        raise MemoryError(
+            f"{request} needs {size / 1e9:,.1f} GB, which does not fit in memory. {remedy}"
+        )
 
 
 def flag(xp: Any, failed: Array, status: int) -> Array:

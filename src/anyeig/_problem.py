@@ -11,7 +11,8 @@ from anyeig._eigh_rule import EighRule
 from anyeig._inputs import as_mask, as_operands, as_parameter, batch_shape, check_square, with_rank
 from anyeig._matrix import adjoint, epsilon, may_hold, real
 from anyeig._metric import Metric, factorize
-from anyeig._padding import zero_padding
+from anyeig._padding import place_ghosts, real_pairs, zero_padding
+from anyeig._phase import fix_phase
 from anyeig._product import product
 from anyeig._solve import SCHEMES
 
@@ -28,6 +29,7 @@ class Problem(NamedTuple):
     status: Array | None  # failures that are known before the solve
     scheme: str
     tolerance: float | None
+    input_eps: float  # of the coarsest operand as it was given
     on_error: str
     names: tuple[str, str]
     batches: tuple[tuple[int, ...], tuple[int, ...]]  # of a and b as they were given
@@ -58,6 +60,17 @@ class Problem(NamedTuple):
                 status = self.backend.xp.where(self.status != errors.OK, self.status, status)
             errors.raise_failure(self.backend, status, self.names, self.batches)
         return w, v
+
+    def leave_frame(self, v: Array) -> Array:
+        """Write the vectors of `solve` in the caller's basis."""
+        if self.frame is None:
+            return v
+        backend, xp = self.backend, self.backend.xp
+        with backend.exact_arithmetic():
+            ghosts = backend.detach(self.frame) @ place_ghosts(xp, 0 * v, self.mask)
+            is_real = real_pairs(xp, self.mask)[..., None, :] | xp.isnan(v)
+            v = xp.where(is_real, product(backend, self.frame, v), backend.detach(ghosts))
+            return fix_phase(xp, v)
 
     def reject(self, x: Array, failed: Array, cause: str, message: Callable[[Any], str]) -> Array:
         """Raise for the first matrix that failed, with `message(index)`, or give it NaN in `x`."""
@@ -121,7 +134,8 @@ def pose(
     a, b, basis = (with_rank(xp, x, rank + 2) for x in (a, b, basis))
     mask = with_rank(xp, mask, rank + 1)
     return Problem(
-        backend, a, b, basis, mask, frame, status, scheme, tolerance, on_error, names, batches
+        *(backend, a, b, basis, mask, frame, status),
+        *(scheme, tolerance, input_eps, on_error, names, batches),
     )
 
 

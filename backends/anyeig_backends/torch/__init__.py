@@ -94,6 +94,11 @@ class TorchBackend(GenericBackend):
             for x in present
         )
 
+    def has_room(self, size: int, like: Array) -> bool:
+        if like.is_cuda:
+            return size <= torch.cuda.get_device_properties(like.device).total_memory
+        return super().has_room(size, like)
+
     def to_numpy(self, x: Array) -> Array:
         return x.numpy(force=True)
 
