@@ -7,16 +7,19 @@ from typing import Any
 
 import numba
 
-import anyeig
+from anyeig import _broadening, _phase, _tie_warning
+from anyeig._functions import divided
 
+# The modules of the core whose formulas and constants are compiled into kernels.
+CORE_SOURCES = _broadening, _phase, _tie_warning, divided
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def _fingerprint() -> str:
     """Hash the sources. numba watches only a kernel's own file, and not those of its steps."""
-    folders = Path(__file__).parent, Path(anyeig.__file__).parent
-    sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+    core = [Path(str(module.__file__)) for module in CORE_SOURCES]
+    paths = *sorted(Path(__file__).parent.glob("*.py")), *core
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
 _FINGERPRINT = _fingerprint()
