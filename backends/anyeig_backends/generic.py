@@ -10,6 +10,8 @@ from array_api_compat import is_lazy_array
 from anyeig._backend import Array, Arrays, Rule
 from anyeig._matrix import conj, indices, real, select
 
+_BLIND_STEPS = 4  # as levels of `anyeig._refine`, these span a spectrum of 1/eps
+
 
 class GenericBackend:
     """Implements `anyeig.Backend` with the standard's `linalg` extension and no autodiff."""
@@ -71,6 +73,15 @@ class GenericBackend:
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         return primitive(self, *arrays, **options)
+
+    def repeat(self, step: Callable[..., Arrays], *state: Array) -> Arrays:
+        if not self.is_readable(state[0]):
+            for _ in range(_BLIND_STEPS):
+                state = step(*state)
+            return state
+        while self.xp.any(state[0]):
+            state = step(*state)
+        return state
 
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
         return "linalg", f"anyeig has no kernel for these arrays, so {self.name} solves them"

@@ -1,87 +1,132 @@
-"""The stable solve for an ill-conditioned b.
+"""The stable solve, for a graded matrix or an ill-conditioned b.
 
-The plain reduction moves every eigenvalue by eps·‖A‖·‖B⁻¹‖. Two things remove that error:
+A plain solve moves every eigenvalue by eps·‖A‖·‖B⁻¹‖. Three things remove that error:
 
-1. The problem is written in the eigenbasis of b, where rounding reaches a pair only as far as
+1. Single precision is solved again in double, where the device has it.
+2. The problem is written in the eigenbasis of b, where rounding reaches a pair only as far as
    its vector reaches into the near-null space.
-2. A solve settles only the eigenvalues near its spectral radius. The smaller ones are decoupled
-   from those to first order, and solved again in their own subspace, level by level.
+3. A solve settles only the eigenvalues near its spectral radius. The smaller ones are decoupled
+   from those to first order, and solved again in their own subspace, level by level. Rounding
+   moves vᴴA v by eps·|v|ᵀ|A||v|, which in a graded matrix is of the size of the value itself.
 """
 
-import itertools
 from typing import Any
 
 from anyeig import _errors as errors
-from anyeig._backend import Array, Backend
+from anyeig._backend import Array, Arrays, Backend
+from anyeig._grading import grading_limit, row_scales, spread_limit
 from anyeig._matrix import (
     adjoint,
     diagonal,
     epsilon,
     hermitian_part,
     largest_entry,
+    may_hold,
     pairs,
     select,
     to_basis,
+    widest_dtype,
 )
 from anyeig._padding import place_ghosts, real_pairs, zero_ghosts, zero_padding
 from anyeig._phase import fix_phase
 from anyeig._solve import solve
 
-# The last level holds the eigenvalues up to this multiple of ‖A‖/‖B‖.
+# With b, the last level holds the eigenvalues up to this multiple of ‖A‖/‖B‖.
 _LAST_LEVEL = 64
-# Under a trace the levels cannot be counted. These span a spectrum of 1/eps.
-_TRACED_LEVELS = 4
 
 
 def refine(
-    backend: Backend, a: Array, b: Array, mask: Array | None, w: Array, v: Array, status: Array
+    backend: Backend,
+    a: Array,
+    b: Array | None,
+    mask: Array | None,
+    w: Array,
+    v: Array | None,
+    status: Array,
 ) -> tuple[Array, Array | None, Array]:
     """Replace the results of `solve` whose status is ILL_CONDITIONED."""
-    xp = backend.xp
-    chosen = status == errors.ILL_CONDITIONED
-    new_w, new_v, new_status = _solve_by_levels(backend, a, b, mask, chosen)
-    return (
-        xp.where(chosen[..., None], new_w, w),
-        None if v is None else xp.where(chosen[..., None, None], new_v, v),
-        xp.where(chosen, new_status, status),
+    xp, wide = backend.xp, widest_dtype(backend.xp, a)
+    chosen, is_widened = status == errors.ILL_CONDITIONED, a.dtype != wide
+    a, b = (
+        None if x is None else hermitian_part(xp, zero_padding(xp, xp.astype(x, wide), mask))
+        for x in (a, b)
     )
+    if b is not None:
+        start = _solve_in_eigenbasis(backend, a, b, mask)
+    else:
+        start = _solve(backend, a, None, mask) if is_widened or v is None else (w, v, 0 * status)
+    new_w, new_v, new_status = _settle(backend, a, b, mask, chosen, epsilon(xp, w), *start)
+    new_w = xp.where(chosen[..., None], xp.astype(new_w, w.dtype), w)
+    if v is not None:
+        new_v = xp.astype(new_v if mask is None else place_ghosts(xp, new_v, mask), v.dtype)
+        v = xp.where(chosen[..., None, None], fix_phase(xp, new_v), v)
+    new_status = xp.maximum(
+        new_status, errors.flag(xp, xp.any(xp.isinf(new_w), axis=-1), errors.OVERFLOW)
+    )
+    failed = chosen & (new_status != errors.OK)
+    if may_hold(backend, failed):
+        new_w, v = (None if x is None else errors.blank(xp, failed, x) for x in (new_w, v))
+    return new_w, v, xp.where(chosen, new_status, status)
 
 
-def _solve_by_levels(
-    backend: Backend, a: Array, b: Array, mask: Array | None, chosen: Array
-) -> tuple[Array, Array, Array]:
+def _solve_in_eigenbasis(backend: Backend, a: Array, b: Array, mask: Array | None) -> Arrays:
     xp = backend.xp
-    a, b = (hermitian_part(xp, zero_padding(xp, x, mask)) for x in (a, b))
-    real = real_pairs(xp, mask)
     weights = diagonal(xp, b)
     units = 1 / xp.sqrt(select(xp, weights > 0, weights, 1.0))[..., None]
-    _, u, _ = _solve(backend, -(b * units) * xp.matrix_transpose(units), None, mask)
-    w, y, status = _solve(backend, to_basis(xp, units * u, a), to_basis(xp, units * u, b), real)
-    v = (units * u) @ y
+    u = units * _solve(backend, -(b * units) * xp.matrix_transpose(units), None, mask)[1]
+    w, y, status = _solve(backend, to_basis(xp, u, a), to_basis(xp, u, b), real_pairs(xp, mask))
+    return w, u @ y, status
 
-    floor = _LAST_LEVEL * (largest_entry(xp, a) / largest_entry(xp, b))[..., None]
-    active = xp.ones_like(w, dtype=xp.bool) if real is None else real
-    for level in itertools.count():
-        radius = xp.max(select(xp, active, xp.abs(w)), axis=-1, keepdims=True)
-        unsettled = (radius > 4 * floor) & chosen[..., None]
-        if backend.is_readable(w) and not xp.any(unsettled):
-            break
-        if not backend.is_readable(w) and level == _TRACED_LEVELS:
-            status = xp.maximum(status, errors.flag(xp, unsettled[..., 0], errors.ILL_CONDITIONED))
-            break
-        active = active & unsettled & (xp.abs(w) <= floor + epsilon(xp, w) ** 0.25 * radius)
+
+def _settle(
+    backend: Backend,
+    a: Array,
+    b: Array | None,
+    mask: Array | None,
+    chosen: Array,
+    eps: float,
+    w: Array,
+    v: Array,
+    status: Array,
+) -> Arrays:
+    """Solve level by level, until the chosen matrices' pairs suit a result of precision `eps`."""
+    xp, real = backend.xp, real_pairs(backend.xp, mask)
+    spread, depth = spread_limit(eps, epsilon(xp, w)), epsilon(xp, w) ** 0.25
+    largest, smallest = (x[..., None] for x in row_scales(xp, a, b, mask))
+    # Below this, the values of a graded matrix are rounding noise. Other matrices keep none.
+    noise = select(xp, smallest < largest / grading_limit(eps), eps * smallest, xp.inf)
+    if b is not None:
+        b_floor = _LAST_LEVEL * (largest_entry(xp, a) / largest_entry(xp, b))[..., None]
+
+    def unsettled(w: Array, active: Array) -> Array:
+        """Mark those of the pairs just solved that need another level."""
+        moduli = xp.abs(w)
+        radius = xp.max(select(xp, active, moduli), axis=-1, keepdims=True)
+        least = xp.min(xp.where(active, moduli, radius), axis=-1, keepdims=True)
+        floor = spread / 4 * xp.maximum(least, noise)
+        floor = floor if b is None else xp.minimum(floor, b_floor)
+        return active & (radius > 4 * floor) & (moduli <= floor + depth * radius)
+
+    def descend(active: Array, w: Array, v: Array, status: Array) -> Arrays:
         v = _decouple(xp, a, b, w, v, active)
-        values, y, inner = _solve(backend, to_basis(xp, v, a), to_basis(xp, v, b), active)
+        metric = None if b is None else to_basis(xp, v, b)
+        values, y, inner = _solve(backend, to_basis(xp, v, a), metric, active)
         # The settled pairs were its padding: y moves them, unchanged, behind the new ones.
-        active, status = real_pairs(xp, active), xp.maximum(status, inner)
-        w, v = xp.where(active, values, (w[..., None, :] @ xp.abs(y))[..., 0, :]), v @ y
+        active = real_pairs(xp, active)
+        w = xp.where(active, values, (w[..., None, :] @ xp.abs(y))[..., 0, :])
+        return unsettled(w, active), w, v @ y, xp.maximum(status, inner)
 
+    active = unsettled(w, xp.ones_like(w, dtype=xp.bool) if real is None else real)
+    active = active & chosen[..., None]
+    if not may_hold(backend, active):
+        return w, v, status
+    active, w, v, status = backend.repeat(descend, active, w, v, status)
+    status = xp.maximum(status, errors.flag(xp, xp.any(active, axis=-1), errors.ILL_CONDITIONED))
+    # Ghosts have stayed last, in every level's padding.
     order = xp.argsort(w if real is None else select(xp, real, w, xp.inf), axis=-1, stable=True)
     w = zero_ghosts(xp, xp.take_along_axis(w, order, axis=-1), real)
     v = xp.take_along_axis(v, xp.broadcast_to(order[..., None, :], v.shape), axis=-1)
-    v = fix_phase(xp, v if mask is None else place_ghosts(xp, v, mask))
-    failed = status != errors.OK
-    return errors.blank(xp, failed, w), errors.blank(xp, failed, v), status
+    return w, v, status
 
 
 def _solve(backend: Backend, a: Array, b: Array | None, mask: Array | None) -> Any:
@@ -96,10 +141,10 @@ def _solve(backend: Backend, a: Array, b: Array | None, mask: Array | None) -> A
     return w, v, select(xp, status <= errors.B_NOT_DEFINITE, status, errors.OVERFLOW)
 
 
-def _decouple(xp: Any, a: Array, b: Array, w: Array, v: Array, active: Array) -> Array:
+def _decouple(xp: Any, a: Array, b: Array | None, w: Array, v: Array, active: Array) -> Array:
     """Remove from each active vector, to first order, the settled ones that are far above it."""
     (w_i, w_j), (active_i, active_j) = pairs(w), pairs(active)
     far = ~active_i & active_j & (xp.abs(w_i) > 2 * xp.abs(w_j))
-    overlap = select(xp, far, to_basis(xp, v, b))
+    overlap = select(xp, far, adjoint(xp, v) @ v if b is None else to_basis(xp, v, b))
     mixing = (select(xp, far, to_basis(xp, v, a)) - overlap * w_j) / select(xp, far, w_j - w_i, 1.0)
     return v + v @ (mixing - adjoint(xp, mixing + overlap))

@@ -10,6 +10,7 @@ from typing import Any
 from anyeig import _errors as errors
 from anyeig._backend import Array, Backend
 from anyeig._checks import clean
+from anyeig._grading import is_graded
 from anyeig._matrix import (
     adjoint,
     assemble,
@@ -43,8 +44,8 @@ def solve(
     """Return the values, the vectors and the status of each matrix, with NaN where that fails.
 
     `basis`, if given, is an inverse factor of `b`, which is then not checked again; `triangular`
-    says that it is Cholesky's. `tolerance` is that of `clean`. An ILL_CONDITIONED problem keeps
-    its inaccurate results, for the caller to replace.
+    says that it is Cholesky's. `tolerance` is that of `clean`. A problem is ILL_CONDITIONED if
+    `b` is, or if it is graded. It keeps its inaccurate results, for the caller to `refine`.
     """
     xp = backend.xp
     a, status = clean(backend, a, mask, tolerance)
@@ -59,7 +60,8 @@ def solve(
         w, v, solve_status = _solve_standard(backend, reduced, mask, vectors)
         inexact = _is_ill_conditioned(xp, a, b, basis, mask, w, triangular)
         status = xp.maximum(status, errors.flag(xp, inexact, errors.ILL_CONDITIONED))
-    status = xp.maximum(status, solve_status)
+    graded = errors.flag(xp, is_graded(backend, a, b, mask, w), errors.ILL_CONDITIONED)
+    status = xp.maximum(status, xp.maximum(solve_status, graded))
     if v is not None:
         v = v if basis is None else basis @ v
         v = fix_phase(xp, v if mask is None else place_ghosts(xp, v, mask))

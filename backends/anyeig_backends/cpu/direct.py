@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from anyeig import _errors as errors
 from anyeig import _solve as portable
 from anyeig._backend import default_backend
 from anyeig._checks import clean
+from anyeig._grading import grading_limit, is_graded, spread_limit
 from anyeig._matrix import epsilon, hermitian_part, to_basis
 from anyeig._phase import TIE_RATIO
 from anyeig_backends.cpu import blas, routes
@@ -19,6 +21,10 @@ from anyeig_backends.cpu.host import NDArray
 from anyeig_backends.cpu.threads import Team
 
 _ALONE = Team()
+# By the bytes of a result and of the arithmetic. NumPy solves in double, whatever it is given.
+_EPS = {4: 2.0**-23, 8: 2.0**-52}
+_SPREAD_LIMITS = {(i, j): spread_limit(_EPS[i], _EPS[j]) for i in _EPS for j in _EPS}
+_FEW = 24  # numbers that Python's own min and max search faster than NumPy's
 
 
 class _DoubtError(np.linalg.LinAlgError):
@@ -37,16 +43,42 @@ def solve(
         sound_b = b if b is None or basis is not None else _hermitian(b, options)
         if routes.takes_steps(a.shape[-1]):
             w, rows, basis_rows = _by_steps(sound_a, sound_b, basis, options, team)
+            limit = _SPREAD_LIMITS[w.itemsize, w.itemsize]
         else:
             w, rows, basis_rows = _by_numpy(sound_a, sound_b, basis, options)
-        if not math.isfinite(np.add.reduce(w, None)):
-            raise _DoubtError
+            limit = _SPREAD_LIMITS[w.itemsize, 8 if b is None else w.itemsize]
+        smallest, radius = _extremes(w)
         if b is not None:
             _check_growth(a, b, basis_rows, w, basis is None or options["triangular"])
-        return w, rows, np.zeros(len(a), np.int8)
+        status = np.zeros(len(a), np.int8)
+        if smallest * limit < radius and _may_be_graded(a, b, radius):
+            status[is_graded(default_backend(), sound_a, b, None, w)] = errors.ILL_CONDITIONED
+        return w, rows, status
     except np.linalg.LinAlgError:
         w, v, status = portable.solve(default_backend(), a, b, basis, None, **options)
         return w, None if v is None else v.swapaxes(-1, -2), status
+
+
+def _extremes(x: NDArray) -> tuple[float, float]:
+    """Return the least and the largest modulus of finite numbers."""
+    if x.size <= _FEW:
+        moduli = list(map(abs, x.ravel().tolist()))
+        least, largest, probe = min(moduli), max(moduli), sum(moduli)
+    else:
+        x = np.abs(x).ravel()
+        least, largest = x.item(x.argmin()), x.item(x.argmax())
+        probe = largest
+    if not math.isfinite(probe):
+        raise _DoubtError
+    return least, largest
+
+
+def _may_be_graded(a: NDArray, b: Any, radius: float) -> bool:
+    """Spare the full test where the diagonal shows that a matrix is only near singular."""
+    entries = a.diagonal(0, -2, -1)
+    least, _ = _extremes(entries if b is None else entries / b.diagonal(0, -2, -1))
+    bound = radius if b is None else radius * a.shape[-1]  # on the largest entry
+    return least * grading_limit(epsilon(np, a)) < bound
 
 
 def _hermitian(x: NDArray, options: dict[str, Any]) -> NDArray:

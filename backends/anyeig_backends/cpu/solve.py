@@ -11,6 +11,7 @@ from anyeig import _errors as errors
 from anyeig import _solve as portable
 from anyeig._backend import Array, default_backend
 from anyeig._checks import clean, rounding_noise
+from anyeig._grading import grading_limit, spread_limit
 from anyeig_backends.cpu import blas, direct, routes
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
 from anyeig_backends.cpu.launch import Plan, launch
@@ -115,7 +116,7 @@ class _Job:
         from anyeig_backends.cpu.kernels import solve as lanes
 
         a, flags = as_input(self.a), np.zeros(len(self.a), np.int8)
-        (count, n, schedule, sizes), eps = plan, float(np.finfo(a.dtype).eps)
+        (_, n, schedule, sizes), eps = plan, float(np.finfo(a.dtype).eps)
         b = None if self.b is None else as_input(self.b)
         if self.basis is None:
             metric, kind = b, lanes.MATRIX
@@ -123,20 +124,23 @@ class _Job:
             metric = as_input(self.basis)
             kind = lanes.TRIANGULAR_BASIS if self.options.get("triangular") else lanes.FULL_BASIS
         limits = rounding_noise(eps), portable.singular_limit(eps, n), portable.growth_limit(eps)
-        arguments = a, b, metric, kind, *limits, self.w, self.rows, flags
+        grading = grading_limit(eps), spread_limit(eps, eps)
+        arguments = a, b, metric, kind, *limits, *grading, self.w, self.rows, flags
         rows, seconds = lanes.scratch_rows(n, b is not None), routes.kernel_seconds(n)
         launch(
             self.host, lanes.solve_groups, plan, arguments, rows=rows, seconds=seconds, wide=True
         )
         if flags.any():
             if not len(sizes):
-                schedule, sizes = np.arange(count), np.full(count, n)
+                schedule = np.flatnonzero(flags != 0)
+                sizes = np.full(len(schedule), n)
             flags = flags[schedule]
             unsolved, asymmetric = flags == lanes.UNSOLVED, flags & lanes.ASYMMETRIC != 0
             self.status[schedule[flags & lanes.ILL_CONDITIONED != 0]] = errors.ILL_CONDITIONED
-            self.on_lapack(schedule[unsolved], sizes[unsolved])
-            self._check(schedule[asymmetric], sizes[asymmetric])
-            self.blank_failures()
+            if (unsolved | asymmetric).any():
+                self.on_lapack(schedule[unsolved], sizes[unsolved])
+                self._check(schedule[asymmetric], sizes[asymmetric])
+                self.blank_failures()
 
     def copy_scalars(self) -> bool:
         """Solve matrices of order 1, if they are all real and finite."""

@@ -8,6 +8,12 @@ from typing import Any
 import numpy as np
 
 from anyeig_backends.cpu.kernels.compiler import kernel, step
+from anyeig_backends.cpu.kernels.graded import (
+    LARGEST_BY_JACOBI,
+    has_small_row,
+    is_wide,
+    solve_by_jacobi,
+)
 from anyeig_backends.cpu.kernels.groups import (
     MEMBERS,
     STARTS,
@@ -18,7 +24,14 @@ from anyeig_backends.cpu.kernels.groups import (
     load_diagonal,
 )
 from anyeig_backends.cpu.kernels.phase import fix_phase
-from anyeig_backends.cpu.kernels.products import FULL, LOWER, UPPER, invert_cholesky, multiply
+from anyeig_backends.cpu.kernels.products import (
+    FULL,
+    LOWER,
+    UPPER,
+    invert_cholesky,
+    mirror,
+    multiply,
+)
 from anyeig_backends.cpu.kernels.simd import (
     Grid,
     Lanes,
@@ -34,6 +47,7 @@ from anyeig_backends.cpu.kernels.simd import (
     flush_subnormals,
     full_like,
     get_lane,
+    inverse_sqrt,
     lane_count,
     maximum,
     power_of_two,
@@ -57,11 +71,11 @@ MATRIX, TRIANGULAR_BASIS, FULL_BASIS = 0, 1, 2  # what the metric holds
 # Matrices are scaled to this size. Even in float32, squares then stay finite, and the bulge of
 # a QL sweep, which can be as small as eps⁴ of the matrix, keeps a square that is a normal number.
 _WORKING_SIZE = 2.0**50
-_LINES = 7 + 2 * LOGGED_SWEEPS
+_LINES = 8 + 2 * LOGGED_SWEEPS
 
 
 def scratch_rows(n: int, generalised: bool) -> int:
-    return _LINES + (3 if generalised else 2) * n
+    return _LINES + 1 + (3 if generalised else 2) * n
 
 
 @step
@@ -106,6 +120,17 @@ def measure_metric(basis: Grid, kind: int, weights: Line, n: int, sizes: Lanes) 
         weight = where(sizes > i, norm, 0.0) if kind == FULL_BASIS else weights[i]
         condition = maximum(condition, inverse * weight)  # a NaN pivot reaches the last row
     return norm, condition
+
+
+@step
+def is_graded_beside(a: Grid, units: Line, n: int, limit: float, scaled: Grid) -> Mask:
+    """Test `a` in the units that give b a unit diagonal."""
+    size = full_like(units[0], 0.0)
+    for i in range(n):
+        for j in range(i + 1):
+            scaled[i, j] = x = a[i, j] * units[i] * units[j]
+            size = maximum(abs(x), size)
+    return has_small_row(scaled, n, size, limit)
 
 
 @step
@@ -164,6 +189,8 @@ def solve_groups(
     noise: float,
     singular_limit: float,
     growth_limit: float,
+    grading_limit: float,
+    spread_limit: float,
     w: Any,
     v: Any,
     flags: Any,
@@ -179,8 +206,8 @@ def solve_groups(
             first, stop, memory, integers, schedule, sizes, w.shape[1]
         )
         d, e, ranks = as_real(lines[0]), as_real(lines[1]), as_real(lines[2])
-        log, c = as_real(rows_from(lines, 6)), rows_from(lines, _LINES)
-        z, basis = rows_from(c, n), rows_from(c, 2 * n)
+        units, log, c = as_real(lines[6]), as_real(rows_from(lines, 7)), rows_from(lines, _LINES)
+        z, basis = rows_from(c, n + 1), rows_from(c, 2 * n + 1)  # `load` spills a row past c
         if not len(sizes):
             aim_ahead(integers, 0, a, first + width, c)
             aim_ahead(integers, 1, v, first, c)
@@ -191,7 +218,9 @@ def solve_groups(
         clear_padding(c, n, smallest, own, 0.0)
         a_size, asymmetric = symmetrize(c, n, noise)
         size, unsolved = a_size, ~(a_size >= 0.0)
-        if metric is not None:
+        if metric is None:
+            graded = has_small_row(c, n, size, grading_limit)
+        else:
             if first == start or kind == MATRIX or len(metric) > 1 or len(sizes):
                 load(basis, metric, integers, n, n)
                 clear_padding(basis, n, smallest, own, 1.0)
@@ -204,6 +233,9 @@ def solve_groups(
                 else:
                     load_diagonal(d, b, integers, n)
                 norm, condition = measure_metric(basis, kind, d, n, own)
+                for i in range(n):
+                    units[i] = where(own > i, inverse_sqrt(d[i]), 0.0)
+            graded = is_graded_beside(c, units, n, grading_limit, z)
             if kind == MATRIX:
                 unsolved |= ~(condition + size * 0.0 < singular_limit)
             shape = FULL if kind == FULL_BASIS else UPPER
@@ -220,6 +252,14 @@ def solve_groups(
             accumulate_reflectors(c, lines[3], n, z)
         unsolved |= diagonalize(d, e, n, negligible, z, vectors, log, integers)
         flush_subnormals(c, was_flushing)
+        if bits_of(graded):
+            graded &= is_wide(d, n, own, spread_limit)
+        if metric is None and n <= LARGEST_BY_JACOBI and bits_of(graded):
+            load(c, a, integers, n, n)
+            clear_padding(c, n, smallest, own, 0.0)
+            normalize(c, n, symmetrize(c, n, noise)[0])
+            mirror(c, n)
+            graded = solve_by_jacobi(c, n, graded, spread_limit, d, z, vectors, e)
 
         radius = full_like(size, 0.0)
         for i in range(n):
@@ -227,6 +267,7 @@ def solve_groups(
             radius = maximum(abs(d[i]), radius)
             unsolved |= ~(d[i] * 0.0 == 0.0)
         inexact = (condition > growth_limit) | (radius * (1 / growth_limit) * norm > a_size)
+        inexact |= graded
         if vectors:
             if metric is not None:
                 shape = FULL if kind == FULL_BASIS else LOWER
