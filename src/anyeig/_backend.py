@@ -86,6 +86,12 @@ class Backend(Protocol):
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         """Return `primitive(self, *arrays, **options)`, from a kernel where that is faster."""
 
+    def repeat(self, step: Callable[..., Arrays], *state: Array) -> Arrays:
+        """Replace the state by `step(*state)` while any entry of its first array is true.
+
+        A step that is not needed does no harm. A library that cannot look may stop early.
+        """
+
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
         """Name the route that solves a stack of this shape, and give the reason."""
 

@@ -76,9 +76,8 @@ class EighRule(NamedTuple):
             tolerance=self.tolerance,
             triangular=self.scheme != "lowd",
         )
-        if b is not None:
-            status = status if b_status is None else xp.maximum(status, b_status)
-            w, v, status = self._remedy(backend, a, b, mask, w, v, status)
+        status = status if b_status is None else xp.maximum(status, b_status)
+        w, v, status = self._remedy(backend, a, b, mask, w, v, status)
         if self.broadening == "split":
             w = split_ties(xp, w, scale_of(backend, inputs, w, v), real_pairs(xp, mask), factor)
         return w, v, status
@@ -87,11 +86,12 @@ class EighRule(NamedTuple):
         self, backend: Backend, a: Array, b: Array, mask: Array, w: Array, v: Array, status: Array
     ) -> Arrays:
         """Solve ill-conditioned problems again, or give them NaN if they cannot be seen."""
-        xp, inexact = backend.xp, status == ILL_CONDITIONED
+        xp = backend.xp
         if self.scheme != "stable":
             if not (backend.is_readable(w) if self.may_wait else backend.is_on_host(w)):
+                inexact = status == ILL_CONDITIONED
                 return blank(xp, inexact, w), v if v is None else blank(xp, inexact, v), status
-            if not xp.any(inexact):
+            if not (xp.max(status) if status.ndim else status):
                 return w, v, status
         return backend.accelerate(refine, a, b, mask, w, v, status)
 
