@@ -9,6 +9,7 @@ import numba
 
 from anyeig import _broadening, _phase, _tie_warning
 from anyeig._functions import divided
+from anyeig_backends.cpu.kernels.cache import CheckedFiles
 
 # The modules of the core whose formulas and constants are compiled into kernels.
 CORE_SOURCES = _broadening, _phase, _tie_warning, divided
@@ -39,6 +40,9 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     function.__qualname__ += f"_{_FINGERPRINT}"
     try:
-        return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
+        compiled = numba.njit(function, nogil=True, cache=True, **_OPTIONS)
     except RuntimeError:  # no folder is writable
         return numba.njit(function, nogil=True, **_OPTIONS)
+    if cache := getattr(compiled, "_cache", None):  # there is none under NUMBA_DISABLE_JIT
+        cache._cache_file = CheckedFiles(cache._cache_file)
+    return compiled
