@@ -67,7 +67,8 @@ def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     first = arrays[0]
     return (
-        first.dtype in SOLVED_AS_GIVEN
+        # NumPy solves integers in double even without x64, and JAX then rounds the results.
+        (first.dtype in SOLVED_AS_GIVEN or first.dtype.kind in "iu")
         and facts.is_on_cpu(first)
         and all(x.device == first.device and x.dtype.isbuiltin == 1 for x in arrays)
         and all(isinstance(x, _Option | list) or callable(x) for x in others)

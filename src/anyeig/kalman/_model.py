@@ -103,9 +103,9 @@ def _in_double_precision(
             f"anyeig.kalman computes in float64, which {backend.name} does not provide here. "
             'In JAX, call jax.config.update("jax_enable_x64", True) first.'
         )
-    # Lists are read again: rounded to single precision, a pole may have left the unit circle.
+    # Input is read again: rounded to single precision, a pole may have left the unit circle.
     return {
-        name: xp.astype(x, xp.float64, copy=False)
+        name: xp.astype(backend.asarray(named[name]), xp.float64, copy=False)
         if backend_of(named[name]) is not None
         else to_array(backend, name, named[name], x, xp.float64)
         for name, x in given.items()
