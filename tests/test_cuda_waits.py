@@ -51,7 +51,8 @@ def test_a_solve_and_its_gradient_do_not_wait(dtype, scheme, b_shape, padded):
     assert a.grad.isfinite().all()
 
 
-def test_raising_waits_once():
+def test_raising_reads_only_the_status():
+    """Once to find graded matrices, and once to find failures, when no work is left to wait for."""
     with Waits() as waits:
         anyeig.eigh(torch.eye(3))
-    assert len(waits.seen) == 1
+    assert len(waits.seen) == 2

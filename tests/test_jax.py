@@ -101,7 +101,8 @@ def test_a_failure_raises_eagerly_and_is_one_nan_under_a_trace(count, calls_back
     with pytest.raises(anyeig.LinAlgError, match=r"a\[1\] is not finite"):
         anyeig.eigh(jnp.asarray(a))
     lowered = jax.jit(jax.vmap(anyeig.eigh)).lower(a)
-    assert ("callback" in lowered.as_text()) == calls_back
+    # XLA's own route calls back only in a branch, for a graded matrix.
+    assert ("syevd" not in lowered.as_text()) == calls_back
     w, v = lowered.compile()(a)
     assert np.isnan(w).any(axis=-1).nonzero()[0].tolist() == [1, 2]
     assert_same((w, v), anyeig.eigh(a, on_error="nan"))

@@ -45,21 +45,30 @@ def refine(
     status: Array,
 ) -> tuple[Array, Array | None, Array]:
     """Replace the results of `solve` whose status is ILL_CONDITIONED."""
-    xp, wide = backend.xp, widest_dtype(backend.xp, a)
+    xp, eps = backend.xp, epsilon(backend.xp, a)
+    wide = widest_dtype(xp, a) if eps > 1e-10 else a.dtype
     chosen, is_widened = status == errors.ILL_CONDITIONED, a.dtype != wide
     a, b = (
         None if x is None else hermitian_part(xp, zero_padding(xp, xp.astype(x, wide), mask))
         for x in (a, b)
     )
-    if b is not None:
-        start = _solve_in_eigenbasis(backend, a, b, mask)
-    else:
-        start = _solve(backend, a, None, mask) if is_widened or v is None else (w, v, 0 * status)
-    new_w, new_v, new_status = _settle(backend, a, b, mask, chosen, epsilon(xp, w), *start)
+    new_w, new_v, new_status = w, v, status
+    if is_widened or (v is None and b is None):
+        new_w, new_v, new_status = backend.accelerate(
+            solve, a, b, None, mask, vectors=True, tolerance=None
+        )
+    if may_hold(backend, new_status == errors.ILL_CONDITIONED):
+        start = (
+            (new_w, new_v, _inner_status(xp, new_status))
+            if b is None
+            else _solve_in_eigenbasis(backend, a, b, mask)
+        )
+        new_w, new_v, new_status = _settle(backend, a, b, mask, chosen, eps, *start)
+        if v is not None:
+            new_v = fix_phase(xp, new_v if mask is None else place_ghosts(xp, new_v, mask))
     new_w = xp.where(chosen[..., None], xp.astype(new_w, w.dtype), w)
     if v is not None:
-        new_v = xp.astype(new_v if mask is None else place_ghosts(xp, new_v, mask), v.dtype)
-        v = xp.where(chosen[..., None, None], fix_phase(xp, new_v), v)
+        v = xp.where(chosen[..., None, None], xp.astype(new_v, v.dtype), v)
     new_status = xp.maximum(
         new_status, errors.flag(xp, xp.any(xp.isinf(new_w), axis=-1), errors.OVERFLOW)
     )
@@ -122,7 +131,6 @@ def _settle(
         return w, v, status
     active, w, v, status = backend.repeat(descend, active, w, v, status)
     status = xp.maximum(status, errors.flag(xp, xp.any(active, axis=-1), errors.ILL_CONDITIONED))
-    # Ghosts have stayed last, in every level's padding.
     order = xp.argsort(w if real is None else select(xp, real, w, xp.inf), axis=-1, stable=True)
     w = zero_ghosts(xp, xp.take_along_axis(w, order, axis=-1), real)
     v = xp.take_along_axis(v, xp.broadcast_to(order[..., None, :], v.shape), axis=-1)
@@ -137,8 +145,12 @@ def _solve(backend: Backend, a: Array, b: Array | None, mask: Array | None) -> A
     if b is not None:
         a, b = xp.broadcast_arrays(a, b)
     w, v, status = backend.accelerate(solve, a, b, None, mask, vectors=True, tolerance=None)
+    return w, v, _inner_status(xp, status)
+
+
+def _inner_status(xp: Any, status: Array) -> Array:
     status = select(xp, status != errors.ILL_CONDITIONED, status, errors.OK)
-    return w, v, select(xp, status <= errors.B_NOT_DEFINITE, status, errors.OVERFLOW)
+    return select(xp, status <= errors.B_NOT_DEFINITE, status, errors.OVERFLOW)
 
 
 def _decouple(xp: Any, a: Array, b: Array | None, w: Array, v: Array, active: Array) -> Array:

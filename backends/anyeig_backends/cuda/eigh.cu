@@ -1,5 +1,6 @@
 // The standard eigenproblem for a stack of small matrices: checks, scaling, Householder reduction,
 // implicit QL, order and phase, in one launch. It is held equal to `anyeig._solve.solve`.
+// A graded matrix is made diagonal beforehand, by Jacobi's method.
 //
 // A block is one warp, which divides into teams. Each team keeps one matrix in shared memory, and
 // each member owns some of its rows or columns. Every barrier is reached by the whole warp, and no
@@ -138,6 +139,89 @@ __device__ inline bool symmetrize(Grid a, Line<Real> rows, Real tolerance, int e
     }
     __syncwarp();
     return any_in_team(asymmetric);
+}
+
+// Find the row scales of `anyeig._grading`, and return whether the matrix is graded.
+__device__ inline bool measure_grading(Grid a, Line<Real> rows, Line<Real> scales) {
+    const Real size = largest(rows);
+    bool graded = false;
+    FOR_OWN(i, N) {
+        scales[i] = fmax(fabs(real(a[i][i])), rows[i] * (rows[i] / size));
+        graded |= rows[i] > 0 && scales[i] < size / Real(GRADING_LIMIT);
+    }
+    __syncwarp();
+    return any_in_team(graded);
+}
+
+// Find in each row the largest entry left of the diagonal that is not negligible beside its two
+// diagonal ones. Return the row of the largest of all, or 0 if there is none.
+__device__ inline int find_pivot(Grid a, bool active, Line<Real> squares, Line<Real> columns) {
+    FOR_OWN(i, N) {
+        squares[i] = columns[i] = 0;
+        for (int j = 0; active && j < i; ++j) {
+            const Real square = abs_squared(a[i][j]);
+            const Real noise = Real(EPSILON * EPSILON) * fabs(real(a[i][i]) * real(a[j][j]));
+            if (square > fmax(squares[i], noise + Real(SMALLEST_NORMAL))) {
+                squares[i] = square, columns[i] = j;
+            }
+        }
+    }
+    __syncwarp();
+    int row = 0;
+    for (int i = 1; i < N; ++i) row = squares[i] > squares[row] ? i : row;
+    return row;
+}
+
+__device__ inline void turn(Scalar& x, Scalar& y, Real c, Scalar s) {
+    const Scalar old = x;
+    x = old * c - conj(s) * y;
+    y = y * c + s * old;
+}
+
+// Make a graded matrix diagonal by Jacobi's rotations, which keep each eigenvalue to its own scale.
+// Shared memory has no room for the vectors, so they gather in `v`, unless that is null. Return
+// whether it is doubtful: indefinite, with a value far below the rows that were mixed into it.
+__device__ inline bool jacobi(
+    Grid a, bool graded, Scalar* v, Line<Real> scales, Line<Real> squares, Line<Real> columns
+) {
+    FOR_OWN(i, graded && v ? N : 0) {
+        for (int j = 0; j < N; ++j) v[i * N + j] = Scalar(i == j);
+    }
+    bool active = graded;
+    for (int step = 0; step < SWEEPS_PER_VALUE * N * N && __ballot_sync(WARP, active); ++step) {
+        const int q = find_pivot(a, active, squares, columns), p = int(columns[q]);
+        const Real first = real(a[p][p]), second = real(a[q][q]), half_gap = (second - first) / 2;
+        const Real root = half_gap + copysign(sqrt(half_gap * half_gap + squares[q]), half_gap);
+        const Real shift = squares[q] / root, c = 1 / sqrt(1 + shift / root);
+        const Scalar s = a[p][q] * (c / root);
+        active = q > 0;
+        __syncwarp();
+        FOR_OWN(k, active ? N : 0) {
+            if (v) turn(v[k * N + p], v[k * N + q], c, s);
+            if (k == p || k == q) continue;
+            turn(a[k][p], a[k][q], c, s);
+            a[p][k] = conj(a[k][p]), a[q][k] = conj(a[k][q]);
+        }
+        if (active && member() == 0) {
+            a[p][p] = first - shift, a[q][q] = second + shift, a[p][q] = a[q][p] = 0;
+            const Real mixed = abs_squared(s) * (scales[q] - scales[p]);
+            scales[p] = fmax(scales[p] + mixed, fabs(shift));
+            scales[q] = fmax(scales[q] - mixed, fabs(shift));
+        }
+        __syncwarp();
+    }
+    bool positive = false, negative = false, swamped = false;
+    for (int i = 0; i < N; ++i) {
+        const Real value = real(a[i][i]), least = scales[i] / Real(SPREAD_LIMIT);
+        positive |= value > least, negative |= value < -least, swamped |= fabs(value) < least;
+    }
+    FOR_OWN(i, graded ? N : 0) {
+        for (int j = 0; j < N; ++j) {
+            if (j != i) a[i][j] = 0;
+        }
+    }
+    __syncwarp();
+    return active || (graded && swamped && positive && negative);
 }
 
 // Reduce to real (d, e), from the last row, where the reduction by an ill-conditioned b puts the
@@ -320,10 +404,19 @@ extern "C" __global__ void __launch_bounds__(32) solve(Job job) {
     measure_rows(a, d);
     const bool asymmetric = symmetrize(a, d, Real(job.tolerance), exponent);
 
+    const bool graded = measure_grading(a, d, e) && index < job.count;
+    Scalar* const turned = graded && job.v ? job.v + index * N * N : nullptr;
+    const bool doubtful = jacobi(a, graded, turned, e, cosines, sines);
+
     const Real negligible = ldexp(Real(EPSILON * EPSILON), WORKING_EXPONENT - 1);
     tridiagonalize(a, negligible, d, e, tau, y);
     if (job.v) accumulate_reflectors(a, tau);
     const bool converged = diagonalize(d, e, negligible, a, job.v, cosines, sines, spans[team()]);
+
+    FOR_OWN(i, turned ? N : 0) {
+        for (int j = 0; j < N; ++j) a[i][j] = turned[i * N + j];
+    }
+    __syncwarp();
 
     bool overflow = false;
     FOR_OWN(j, N) overflow |= !isfinite(ldexp(d[j], -exponent));
@@ -333,11 +426,12 @@ extern "C" __global__ void __launch_bounds__(32) solve(Job job) {
                        : asymmetric ? STATUS_A_NOT_HERMITIAN
                        : !converged ? STATUS_NO_CONVERGENCE
                        : overflow   ? STATUS_OVERFLOW
+                       : doubtful   ? STATUS_ILL_CONDITIONED
                                     : STATUS_OK;
     if (member() == 0) job.status[index] = status;
-    const Real poison = status == STATUS_OK ? Real(1) : Real(nan(""));
+    const Real poison = status <= STATUS_ILL_CONDITIONED ? Real(1) : Real(nan(""));
     FOR_OWN(j, N) {
-        const int rank = status == STATUS_OK ? rank_of(d, j) : j;
+        const int rank = status <= STATUS_ILL_CONDITIONED ? rank_of(d, j) : j;
         job.w[index * N + rank] = ldexp(d[j], -exponent) * poison;
         if (job.v) store_vector(a, j, poison, job.v + index * N * N + rank);
     }

@@ -8,12 +8,20 @@ import numpy as np
 
 from anyeig import _errors as errors
 from anyeig._checks import GRADCHECK_STEP, rounding_noise
+from anyeig._grading import grading_limit, spread_limit
 from anyeig._phase import TIE_RATIO
 
 WARP = 32
 LARGEST_ORDER = 32  # in complex128, a warp's two matrices then take 37 of its 48 KiB
 
-_STATUSES = ("OK", "OVERFLOW", "NO_CONVERGENCE", "A_NOT_HERMITIAN", "A_NOT_FINITE")
+_STATUSES = (
+    "OK",
+    "ILL_CONDITIONED",
+    "OVERFLOW",
+    "NO_CONVERGENCE",
+    "A_NOT_HERMITIAN",
+    "A_NOT_FINITE",
+)
 
 
 class Job(ctypes.Structure):
@@ -52,15 +60,18 @@ class Variant(NamedTuple):
     def source(self) -> str:
         """Return the whole program, as CUDA C++17."""
         limits = np.finfo(np.float64 if self.is_double else np.float32)
+        eps = float(limits.eps)
         definitions = {
             "REAL": "double" if self.is_double else "float",
             "IS_COMPLEX": int(self.is_complex),
             "ORDER": self.n,
             "TEAM_SIZE": self.team_size,
-            "EPSILON": float(limits.eps),
+            "EPSILON": eps,
             "SMALLEST_NORMAL": float(limits.smallest_normal),
             "NOISE": rounding_noise(float(limits.eps)),
             "GRADCHECK_STEP": GRADCHECK_STEP,
+            "GRADING_LIMIT": grading_limit(eps),
+            "SPREAD_LIMIT": spread_limit(eps, eps),
             "TIE_RATIO": TIE_RATIO,
             **{f"STATUS_{name}": getattr(errors, name) for name in _STATUSES},
         }

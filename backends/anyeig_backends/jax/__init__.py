@@ -61,6 +61,11 @@ class JaxBackend(GenericBackend):
         with NUMPY.exact_arithmetic():
             return host.run(functools.partial(NUMPY.accelerate, primitive), arrays, options)
 
+    def repeat(self, step: Callable[..., Arrays], *state: Array) -> Arrays:
+        if self.is_readable(state[0]):
+            return super().repeat(step, *state)
+        return jax.lax.while_loop(lambda x: jnp.any(x[0]), lambda x: step(*x), state)
+
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
         on_cpu = jax.default_backend() == "cpu" if facts.is_tracer(like) else facts.is_on_cpu(like)
         return cpu.route(shape) if on_cpu else super().route(shape, like)

@@ -8,7 +8,7 @@ of a scan. A second derivative then comes out wrong, silently.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -124,23 +124,38 @@ def _forward(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
 
 
 def _lower_on_cpu(context: Any, *operands: Any, bound: Bound, specs: Arrays) -> Any:
-    evaluate: Callable[..., Any] = _forward
+    evaluate: Callable[..., Any] = _forward_in_xla
+    is_exported = context.module_context.lowering_parameters.for_export
     if _is_unsplit(context.module_context.axis_context):
         if _gains_from_callback(bound.rule, specs[0].shape, context.avals_in[0].shape[-1]):
             evaluate = _call_back
-        elif isinstance(bound.rule, EighRule) and bound.inputs[1]:
-            evaluate = _forward_with_remedy
+        elif isinstance(bound.rule, EighRule) and not is_exported:  # XLA's own compiles slowly
+            evaluate = functools.partial(_forward_with_remedy, _call_back)
     return mlir.lower_fun(evaluate)(context, *operands, bound=bound, specs=specs)
 
 
-def _forward_with_remedy(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
-    """Leave XLA only if b proves ill-conditioned, so that results do not depend on the route."""
+def _forward_in_xla(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
+    if isinstance(bound.rule, EighRule) and bound.rule.scheme != "stable":
+        return _forward_with_remedy(_forward_stably, *arrays, bound=bound, specs=specs)
+    return _forward(*arrays, bound=bound, specs=specs)
+
+
+def _forward_stably(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
+    a, b, _, *others = _spread(bound.inputs, arrays)
+    inputs = a, b, None, *others  # the basis may be another scheme's
+    rule = cast(EighRule, bound.rule)._replace(scheme="stable")
+    bound = bound._replace(rule=rule, inputs=_slots(inputs))
+    return _forward(*_present(inputs), bound=bound, specs=specs)
+
+
+def _forward_with_remedy(
+    remedy: Callable[..., Any], *arrays: Array, bound: Bound, specs: Arrays
+) -> list[Array]:
+    """Solve again only if a problem proves ill-conditioned, as an eager call does."""
     *_, status = outputs = _forward(*arrays, bound=bound, specs=specs)
     return jax.lax.cond(
         jnp.any(status == ILL_CONDITIONED),
-        lambda: _vary_alike((*_call_back(*arrays, bound=bound, specs=specs), *arrays))[
-            : len(specs)
-        ],
+        lambda: _vary_alike((*remedy(*arrays, bound=bound, specs=specs), *arrays))[: len(specs)],
         lambda: tuple(outputs),
     )
 
@@ -297,6 +312,7 @@ def _primitive(name: str, evaluate: Callable[..., Any]) -> Primitive:
 
 forward_p = _primitive("anyeig", _forward)
 tangent_p = _primitive("anyeig_tangent", _tangent)
+mlir.register_lowering(forward_p, mlir.lower_fun(_forward_in_xla))
 mlir.register_lowering(forward_p, _lower_on_cpu, platform="cpu")
 partial_eval.dce_rules[forward_p] = _drop_unused
 ad.primitive_jvps[forward_p] = _forward_jvp

@@ -5,7 +5,7 @@ rows (Demmel and Veselić, 1992). In an indefinite one they can mix a large row 
 each row's scale is carried along. No lane's arithmetic depends on its neighbours.
 """
 
-from anyeig_backends.cpu.kernels.compiler import step
+from anyeig_backends.cpu.kernels.compiler import inline, step
 from anyeig_backends.cpu.kernels.simd import (
     Grid,
     Lanes,
@@ -26,29 +26,42 @@ from anyeig_backends.cpu.kernels.simd import (
     where,
 )
 
-# Tiny random matrices are graded by chance, too often to leave them all to `anyeig._refine`.
+# Small random matrices are graded by chance, too often to leave them all to `anyeig._refine`.
 LARGEST_BY_JACOBI = 16
+_LARGEST_BY_CHANCE = 4  # up to this order, a random X Xᵀ is too often near singular as well
 _SWEEPS = 30  # LAPACK's limit
 
 
 @step
-def largest_in_row(a: Grid, n: int, i: int) -> Lanes:
-    """Read only the lower triangle."""
-    largest = abs(a[i, i])
-    for j in range(n):
-        largest = maximum(abs(a[max(i, j), min(i, j)]), largest)
-    return largest
+def measure_rows(a: Grid, n: int, scales: Line) -> Lanes:
+    """Find the row scales, which are 0 for a row of zeros. Return the largest entry."""
+    size = full_like(scales[0], 0.0)
+    for i in range(n):
+        row = abs(a[i, i])
+        for j in range(n):
+            row = maximum(abs(a[i, j]), row)
+        scales[i], size = row, maximum(row, size)
+    for i in range(n):
+        scale = maximum(scales[i] * (scales[i] / size), abs(a[i, i]))
+        scales[i] = where(scales[i] > 0.0, maximum(scale, smallest_normal(a)), 0.0)
+    return size
+
+
+@inline
+def least_on_diagonal(a: Grid, n: int, sizes: Lanes) -> Lanes:
+    """Return a lower bound of the row scales."""
+    least = abs(a[0, 0])
+    for i in range(1, n):
+        least = where(sizes > i, minimum(abs(a[i, i]), least), least)
+    return least
 
 
 @step
-def has_small_row(a: Grid, n: int, size: Lanes, limit: float) -> Mask:
-    """Mark the lanes with a row whose scale is below size/limit."""
-    found, least = size < 0.0, size * (1 / limit)
+def has_small_row(a: Grid, n: int, limit: float, scales: Line) -> Mask:
+    least = measure_rows(a, n, scales) * (1 / limit)
+    found = least < 0.0
     for i in range(n):
-        small = abs(a[i, i]) < least
-        if bits_of(small):
-            row = largest_in_row(a, n, i)
-            found |= small & (row > 0.0) & (row < size * limit**-0.5)
+        found |= (scales[i] > 0.0) & (scales[i] < least)
     return found
 
 
@@ -104,23 +117,25 @@ def jacobi_sweep(a: Grid, n: int, chosen: Mask, z: Grid, vectors: bool, scales: 
 
 @step
 def solve_by_jacobi(
-    a: Grid, n: int, chosen: Mask, limit: float, d: Line, z: Grid, vectors: bool, scales: Line
+    a: Grid, n: int, limit: float, d: Line, z: Grid, vectors: bool, scales: Line
 ) -> Mask:
-    """Replace d and the rows of z in the chosen lanes. Return those that remain doubtful, because
-    a value is `limit` times smaller than the rows that were mixed into it."""
-    size = full_like(d[0], 0.0)
-    for i in range(n):
-        scales[i] = largest_in_row(a, n, i)
-        size = maximum(scales[i], size)
-    for i in range(n):
-        scales[i] = maximum(abs(a[i, i]), scales[i] * (scales[i] / size))
-        for j in range(n if vectors else 0):
-            z[i, j] = where(chosen, full_like(size, i == j), z[i, j])
-    doubtful = chosen
+    """Find the values d and the vectors z. Return the lanes that remain doubtful.
+
+    A value is swamped if it is `limit` times below its row's scale. In a semidefinite matrix that
+    is the doing of H, and more precision helps only a value that stands clear of rounding.
+    """
+    moving = measure_rows(a, n, scales) > 0.0
+    positive = negative = swamped = clear = moving & ~moving
+    for i in range(n if vectors else 0):
+        for j in range(n):
+            z[i, j] = 1.0 if i == j else 0.0
     for _ in range(_SWEEPS):
-        if bits_of(doubtful):
-            doubtful = jacobi_sweep(a, n, doubtful, z, vectors, scales)
+        if bits_of(moving):
+            moving = jacobi_sweep(a, n, moving, z, vectors, scales)
     for i in range(n):
-        d[i] = where(chosen, real(a[i, i]), d[i])
-        doubtful |= chosen & (scales[i] > abs(d[i]) * limit)
-    return doubtful
+        d[i], least = real(a[i, i]), scales[i] * (1 / limit)
+        positive, negative = positive | (d[i] > least), negative | (d[i] < -least)
+        swamped |= abs(d[i]) < least
+        if n > _LARGEST_BY_CHANCE:
+            clear |= (abs(d[i]) < least) & (abs(d[i]) > scales[i] * epsilon(a) * 16.0)
+    return moving | clear | (swamped & positive & negative)

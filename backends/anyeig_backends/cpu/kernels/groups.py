@@ -26,7 +26,7 @@ from anyeig_backends.cpu.kernels.simd import (
     where,
 )
 
-MEMBERS, STARTS, SPANS, AHEAD = range(4)  # the rows of `integers`
+MEMBERS, STARTS, SPANS, AHEAD, PICKED, PICKED_SIZES = range(6)  # the rows of `integers`
 _SPILL = 8  # vectors that `gather` may touch past the end of a row
 _LARGEST_FETCH = 2**18  # bytes: a quarter of a second-level cache
 _LARGEST_TINY = 16  # the order up to which double width was faster, on Zen 5
@@ -54,7 +54,7 @@ def aligned(count: int, dtype: np.dtype[Any]) -> Any:
 def workspace(dtype: np.dtype[Any], n: int, rows: int, lanes: int) -> tuple[Any, Any]:
     """Allocate the `memory` and the `integers` of one thread."""
     memory = aligned(((rows + 1) * row_length.py_func(n) + _SPILL) * lanes, dtype)
-    return memory[:, None] if lanes > lanes_for(dtype) else memory, np.zeros((4, 64), np.int64)
+    return memory[:, None] if lanes > lanes_for(dtype) else memory, np.zeros((6, 64), np.int64)
 
 
 @step
@@ -74,6 +74,30 @@ def begin_group(
             set_lane(own, 0, lane, sizes[members[lane]])
             members[lane] = schedule[members[lane]]
     return rows_from(lines, 1), n, smallest, own[0]
+
+
+@step
+def pick_flagged(
+    first: int,
+    stop: int,
+    width: int,
+    integers: Any,
+    schedule: Any,
+    sizes: Any,
+    order: int,
+    flags: Any,
+    flag: int,
+) -> tuple[int, int]:
+    """List up to `width` matrices that have a flag. Return their count, and where to go on."""
+    count = 0
+    while first < stop and count < width:
+        member = schedule[first] if len(sizes) else first
+        if flags[member] & flag:
+            integers[PICKED, count] = member
+            integers[PICKED_SIZES, count] = sizes[first] if len(sizes) else order
+            count += 1
+        first += 1
+    return count, first
 
 
 @step

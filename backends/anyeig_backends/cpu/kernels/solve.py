@@ -12,16 +12,20 @@ from anyeig_backends.cpu.kernels.graded import (
     LARGEST_BY_JACOBI,
     has_small_row,
     is_wide,
+    least_on_diagonal,
     solve_by_jacobi,
 )
 from anyeig_backends.cpu.kernels.groups import (
     MEMBERS,
+    PICKED,
+    PICKED_SIZES,
     STARTS,
     aim_ahead,
     begin_group,
     clear_padding,
     load,
     load_diagonal,
+    pick_flagged,
 )
 from anyeig_backends.cpu.kernels.phase import fix_phase
 from anyeig_backends.cpu.kernels.products import (
@@ -47,14 +51,15 @@ from anyeig_backends.cpu.kernels.simd import (
     flush_subnormals,
     full_like,
     get_lane,
-    inverse_sqrt,
     lane_count,
     maximum,
+    minimum,
     power_of_two,
     real,
     rows_from,
     scatter,
     smallest_normal,
+    sqrt,
     transpose,
     where,
 )
@@ -71,11 +76,11 @@ MATRIX, TRIANGULAR_BASIS, FULL_BASIS = 0, 1, 2  # what the metric holds
 # Matrices are scaled to this size. Even in float32, squares then stay finite, and the bulge of
 # a QL sweep, which can be as small as eps⁴ of the matrix, keeps a square that is a normal number.
 _WORKING_SIZE = 2.0**50
-_LINES = 8 + 2 * LOGGED_SWEEPS
+_LINES = 7 + 2 * LOGGED_SWEEPS
 
 
 def scratch_rows(n: int, generalised: bool) -> int:
-    return _LINES + 1 + (3 if generalised else 2) * n
+    return _LINES + (3 if generalised else 2) * n
 
 
 @step
@@ -107,9 +112,11 @@ def largest_entry(x: Grid, n: int) -> Lanes:
 
 @step
 def measure_metric(basis: Grid, kind: int, weights: Line, n: int, sizes: Lanes) -> Any:
-    """Return the largest bᵢᵢ, which `weights` holds, and the condition of `anyeig._solve`."""
-    norm = full_like(sizes, 0.0)
+    """Return the largest bᵢᵢ, which `weights` holds, the least as a fraction of that, and the
+    condition of `anyeig._solve`."""
+    norm, least = full_like(sizes, 0.0), weights[0]
     for i in range(n):
+        least = where(sizes > i, minimum(weights[i], least), least)
         weights[i] = where(sizes > i, weights[i], 0.0)
         norm = maximum(weights[i], norm)
     condition = norm * 0.0
@@ -119,18 +126,17 @@ def measure_metric(basis: Grid, kind: int, weights: Line, n: int, sizes: Lanes) 
             inverse += abs_squared(basis[i, j])
         weight = where(sizes > i, norm, 0.0) if kind == FULL_BASIS else weights[i]
         condition = maximum(condition, inverse * weight)  # a NaN pivot reaches the last row
-    return norm, condition
+    return norm, least / norm, condition
 
 
 @step
-def is_graded_beside(a: Grid, units: Line, n: int, limit: float, scaled: Grid) -> Mask:
-    """Test `a` in the units that give b a unit diagonal."""
-    size = full_like(units[0], 0.0)
+def to_unit_metric(a: Grid, weights: Line, n: int, sizes: Lanes) -> None:
+    """Write `a` in the units that give b, whose diagonal is `weights`, a unit diagonal."""
     for i in range(n):
-        for j in range(i + 1):
-            scaled[i, j] = x = a[i, j] * units[i] * units[j]
-            size = maximum(abs(x), size)
-    return has_small_row(scaled, n, size, limit)
+        weights[i] = where(sizes > i, 1.0 / sqrt(weights[i]), 0.0)
+    for i in range(n):
+        for j in range(n):
+            a[i, j] = a[i, j] * weights[i] * weights[j]
 
 
 @step
@@ -174,6 +180,52 @@ def store_pairs(
             v[members[lane], i, i] = 1
 
 
+@step
+def solve_graded(
+    start: int,
+    stop: int,
+    memory: Any,
+    integers: Any,
+    schedule: Any,
+    sizes: Any,
+    a: Any,
+    limit: float,
+    w: Any,
+    v: Any,
+    flags: Any,
+) -> None:
+    """Solve the flagged standard problems again. They fill groups of their own, so that a rare one
+    does not slow its neighbours."""
+    members, width, order = integers[MEMBERS], lane_count(as_grid(memory, 0)), w.shape[1]
+    while start < stop:
+        count, start = pick_flagged(
+            start, stop, width, integers, schedule, sizes, order, flags, ILL_CONDITIONED
+        )
+        if count == 0 or integers[PICKED_SIZES, 0] > LARGEST_BY_JACOBI:
+            continue
+        lines, n, smallest, own = begin_group(
+            0, count, memory, integers, integers[PICKED], integers[PICKED_SIZES], order
+        )
+        d, e, c = as_real(lines[0]), as_real(lines[1]), rows_from(lines, _LINES)
+        z = rows_from(c, n)
+        load(c, a, integers, n, n)
+        clear_padding(c, n, smallest, own, 0.0)
+        unit = normalize(c, n, symmetrize(c, n, 0.0)[0])
+        mirror(c, n)
+        was_flushing = flush_subnormals(c, True)
+        doubtful = solve_by_jacobi(c, n, limit, d, z, v.size > 0, e)
+        flush_subnormals(c, was_flushing)
+        for i in range(n):
+            d[i] = (d[i] * (1 / _WORKING_SIZE)) * unit
+            if v.size:
+                doubtful |= fix_phase(z[i], n)
+        rank_values(d, n, own, e)
+        store_pairs(d, z, e, n, members, integers[STARTS], w, v)
+        for lane in range(count):
+            if not bits_of(doubtful) >> lane & 1:
+                flags[members[lane]] -= ILL_CONDITIONED
+
+
 @kernel
 def solve_groups(
     start: int,
@@ -201,13 +253,14 @@ def solve_groups(
     """
     members, width, vectors = integers[MEMBERS], lane_count(as_grid(memory, 0)), v.size > 0
     norm = condition = full_like(as_real(as_grid(memory, 0))[0, 0], 0.0)
+    balance, has_graded = norm + 1.0, False
     for first in range(start, stop, width):
         lines, n, smallest, own = begin_group(
             first, stop, memory, integers, schedule, sizes, w.shape[1]
         )
         d, e, ranks = as_real(lines[0]), as_real(lines[1]), as_real(lines[2])
-        units, log, c = as_real(lines[6]), as_real(rows_from(lines, 7)), rows_from(lines, _LINES)
-        z, basis = rows_from(c, n + 1), rows_from(c, 2 * n + 1)  # `load` spills a row past c
+        log, c = as_real(rows_from(lines, 6)), rows_from(lines, _LINES)
+        z, basis = rows_from(c, n), rows_from(c, 2 * n)
         if not len(sizes):
             aim_ahead(integers, 0, a, first + width, c)
             aim_ahead(integers, 1, v, first, c)
@@ -218,9 +271,8 @@ def solve_groups(
         clear_padding(c, n, smallest, own, 0.0)
         a_size, asymmetric = symmetrize(c, n, noise)
         size, unsolved = a_size, ~(a_size >= 0.0)
-        if metric is None:
-            graded = has_small_row(c, n, size, grading_limit)
-        else:
+        least = least_on_diagonal(c, n, own)
+        if metric is not None:
             if first == start or kind == MATRIX or len(metric) > 1 or len(sizes):
                 load(basis, metric, integers, n, n)
                 clear_padding(basis, n, smallest, own, 1.0)
@@ -232,10 +284,7 @@ def solve_groups(
                     invert_cholesky(adjoint(basis), n)
                 else:
                     load_diagonal(d, b, integers, n)
-                norm, condition = measure_metric(basis, kind, d, n, own)
-                for i in range(n):
-                    units[i] = where(own > i, inverse_sqrt(d[i]), 0.0)
-            graded = is_graded_beside(c, units, n, grading_limit, z)
+                norm, balance, condition = measure_metric(basis, kind, d, n, own)
             if kind == MATRIX:
                 unsolved |= ~(condition + size * 0.0 < singular_limit)
             shape = FULL if kind == FULL_BASIS else UPPER
@@ -252,14 +301,6 @@ def solve_groups(
             accumulate_reflectors(c, lines[3], n, z)
         unsolved |= diagonalize(d, e, n, negligible, z, vectors, log, integers)
         flush_subnormals(c, was_flushing)
-        if bits_of(graded):
-            graded &= is_wide(d, n, own, spread_limit)
-        if metric is None and n <= LARGEST_BY_JACOBI and bits_of(graded):
-            load(c, a, integers, n, n)
-            clear_padding(c, n, smallest, own, 0.0)
-            normalize(c, n, symmetrize(c, n, noise)[0])
-            mirror(c, n)
-            graded = solve_by_jacobi(c, n, graded, spread_limit, d, z, vectors, e)
 
         radius = full_like(size, 0.0)
         for i in range(n):
@@ -267,7 +308,6 @@ def solve_groups(
             radius = maximum(abs(d[i]), radius)
             unsolved |= ~(d[i] * 0.0 == 0.0)
         inexact = (condition > growth_limit) | (radius * (1 / growth_limit) * norm > a_size)
-        inexact |= graded
         if vectors:
             if metric is not None:
                 shape = FULL if kind == FULL_BASIS else LOWER
@@ -277,8 +317,25 @@ def solve_groups(
                 unsolved |= fix_phase(z[i], n)
         rank_values(d, n, own, ranks)
         store_pairs(d, z, ranks, n, members, integers[STARTS], w, v)
+
+        # The diagonal and the values clear most groups, which are then not read again.
+        graded = least * balance < a_size * (1 / grading_limit)
+        if bits_of(graded):
+            graded &= is_wide(d, n, own, spread_limit)
+        if bits_of(graded):
+            load(c, a, integers, n, n)
+            clear_padding(c, n, smallest, own, 0.0)
+            symmetrize(c, n, noise)
+            if metric is not None:
+                load_diagonal(e, b, integers, n)
+                to_unit_metric(c, e, n, own)
+            graded &= has_small_row(c, n, grading_limit, e)
+            has_graded |= bits_of(graded) != 0 and n <= LARGEST_BY_JACOBI
+            inexact |= graded
         if bits_of(asymmetric | inexact | unsolved):
             doubts = where(asymmetric, ASYMMETRIC, 0) + where(inexact, ILL_CONDITIONED, 0)
             e[0] = where(unsolved, UNSOLVED, doubts)
             for lane in range(min(width, stop - first)):
                 flags[members[lane]] = get_lane(e, 0, lane)
+    if metric is None and has_graded:
+        solve_graded(start, stop, memory, integers, schedule, sizes, a, spread_limit, w, v, flags)
