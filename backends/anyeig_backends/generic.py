@@ -72,6 +72,9 @@ class GenericBackend:
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         return primitive(self, *arrays, **options)
 
+    def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
+        return work()
+
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
         return "linalg", f"anyeig has no kernel for these arrays, so {self.name} solves them"
 

@@ -50,6 +50,11 @@ class Rule(Protocol):
         """Return one cotangent for each input, not yet summed over its broadcast axes."""
 
 
+def unrecorded(rule: Rule) -> Rule:
+    """Return the form of a rule to use where its inputs are tracked, but not differentiated."""
+    return rule.unrecorded() if hasattr(rule, "unrecorded") else rule
+
+
 class Backend(Protocol):
     """An array library as the core sees it. Adapters derive from `GenericBackend`."""
 
@@ -85,6 +90,9 @@ class Backend(Protocol):
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         """Return `primitive(self, *arrays, **options)`, from a kernel where that is faster."""
+
+    def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
+        """Return `work()`. A compiled program may return `idle` instead if `needed` is false."""
 
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
         """Name the route that solves a stack of this shape, and give the reason."""

@@ -1,4 +1,4 @@
-"""Broadening: the stand-ins for 1/(λⱼ − λᵢ) that stay finite at repeated eigenvalues."""
+"""Broadening by a given factor: the published stand-ins for 1/(λⱼ − λᵢ)."""
 
 import math
 from typing import Any
@@ -24,11 +24,6 @@ def lorentzian(xp: Any, gaps: Array, width: Array) -> tuple[Array, Array]:
 def tie_fraction(eps: float, n: int) -> float:
     """Return the gap, relative to the error scale, that rounding alone can open."""
     return 8 * math.sqrt(n) * eps
-
-
-def width_fraction(broadening: str | None, eps: float) -> float:
-    """Return the default width, relative to the error scale."""
-    return max(1e-6, eps**0.75) if broadening == "lorn" else eps**0.75
 
 
 def fixed_width(broadening: str | None, factor: Array) -> Array:
@@ -66,10 +61,7 @@ def inverse_gaps(
     gaps = select(xp, distinct, gaps, 1.0)  # keeps higher derivatives free of 0/0
     if broadening in ("split", None):
         return select(xp, distinct, 1 / gaps), xp.astype(~distinct, w.dtype)
-    if factor is None:
-        width = width_fraction(broadening, eps) * xp.multiply(*pairs(xp.sqrt(scale)))
-    else:
-        width = fixed_width(broadening, factor)[..., None, None]
+    width = fixed_width(broadening, factor)[..., None, None]
     inverse, tied = (lorentzian if broadening == "lorn" else conditional)(xp, gaps, width)
     return select(xp, distinct, inverse), select(xp, distinct, tied, 1.0)
 
@@ -78,10 +70,7 @@ def split_ties(xp: Any, w: Array, scale: Array, real: Array | None, factor: Arra
     """Move eigenvalues that are closer than the width that far apart, about their mean."""
     eps = epsilon(xp, w)
     scale = select(xp, scale > 0, scale, 1.0)
-    if factor is None:
-        width = width_fraction("split", eps) * scale
-    else:
-        width = xp.maximum(factor[..., None], 4 * eps * scale)  # less would round away
+    width = xp.maximum(factor[..., None], 4 * eps * scale)  # less would round away
     width = xp.broadcast_to(width, w.shape)
     place_i, place_j = pairs(xp.cumulative_sum(width, axis=-1) - width / 2)
     # How far λᵢ must move to be the right distance from λⱼ.

@@ -55,10 +55,10 @@ def eigh(
         that cannot be seen (a trace, or a GPU with `on_error="nan"`) the matrix gets NaN, unless
         the scheme is "stable", which always runs that method too.
     broadening : {"cond", "lorn", "split", None}
-        How derivatives treat close eigenvalues. "cond" and "lorn" are exact for a loss that
-        treats a tied group as a whole. For V f(w) Vᴴ use `matrix_function`, or "split".
+        With a `factor`, the formula that stands in for 1/gap in derivatives. Without one, the
+        first three share one rule, which is right at ties or refuses. None divides by every gap.
     factor : float or 0-d array, optional
-        The absolute ε of the broadening. By default it follows the scale and the precision.
+        The absolute ε of the broadening.
     on_error : {"raise", "nan"}
         With "nan", and always under a trace, a matrix that fails gets NaN and the others
         are untouched.
@@ -90,10 +90,8 @@ def eigh(
 
 def decompose(problem: Problem, broadening: str | None, factor: Any) -> EighResult:
     """Solve a checked problem."""
-    backend = problem.backend
-    if broadening == "split" and not backend.is_tracked(problem.a, problem.b):
-        broadening = "cond"  # values move only while a derivative is recorded
-    w, v = problem.solve(problem.rule(broadening), problem.inputs(factor))
+    rule = problem.rule(broadening, moves=problem.backend.is_tracked(problem.a, problem.b))
+    w, v, *_ = problem.solve(rule, problem.inputs(factor))
     return EighResult(w, problem.leave_frame(v))
 
 
@@ -109,7 +107,8 @@ def eigvalsh(
 ) -> ArrayT:
     """Return the eigenvalues of `eigh`, which describes the parameters, without the vectors."""
     problem = pose(a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize)
-    rule = problem.rule(vectors=problem.backend.is_tracked(problem.a, problem.b))
+    is_tracked = problem.backend.is_tracked(problem.a, problem.b)
+    rule = problem.rule(moves=is_tracked)._replace(vectors=is_tracked)
     return problem.solve(rule, problem.inputs())[0]
 
 

@@ -3,14 +3,15 @@
     ẇ = diag(X − Y Λ)                 V̇ = V (F ∘ (X − Y Λ) − T ∘ Y/2)
     Ā = V herm(diag(w̄) + F ∘ G) Vᴴ    B̄ = −V herm((diag(w̄) + F ∘ G) Λ + T ∘ G/2) Vᴴ
 
-F holds the broadened inverse gaps, and Tᵢⱼ = 1 − Fᵢⱼ (λⱼ − λᵢ) tells how tied a pair is. The terms
-in T keep the normalisation inside a tied group, where F is zero.
+F holds the inverse gaps, and Tᵢⱼ = 1 − Fᵢⱼ (λⱼ − λᵢ) tells how tied a pair is. The terms in T keep
+the normalisation inside a tied group, where F is zero. There `_ties` stands in for F ∘ G, or, if a
+factor is given, `_broadening` for F.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from anyeig import _tie_warning
+from anyeig import _tie_warning, _ties
 from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._broadening import error_scale, inverse_gaps, split_ties
 from anyeig._errors import ILL_CONDITIONED, blank
@@ -22,6 +23,8 @@ from anyeig._matrix import (
     from_basis,
     hermitian_part,
     identity,
+    pairs,
+    select,
     to_basis,
     total,
 )
@@ -33,10 +36,11 @@ from anyeig._solve import SCHEMES, solve
 
 
 class EighRule(NamedTuple):
-    """(a, b, basis, mask, factor) → (w, v, status).
+    """(a, b, basis, mask, factor) → (w, v, status, links).
 
     `basis`, if given, is a constant inverse factor of b. `may_wait` allows a look at values that
-    are on another device.
+    are on another device, and an error in place of NaN. `moves` lets tied values be set apart for
+    the sake of a derivative; `links` then tells which were tied, and is otherwise None.
     """
 
     scheme: str = "chol"
@@ -45,9 +49,38 @@ class EighRule(NamedTuple):
     vectors: bool = True
     b_varies: bool = True
     may_wait: bool = True
-    warns: bool = True
+    moves: bool = False
+
+    def unrecorded(self) -> "EighRule":
+        return self._replace(moves=False)
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
+        xp, mask, factor = backend.xp, inputs[3], inputs[4]
+        w, v, status = self._solve(backend, *inputs)
+        if self.moves and self._settles(w, factor):
+            w, v, links = self._part(backend, inputs, w, v, moves=True)
+            return w, v, status, links
+        if self.moves and self.broadening == "split" and factor is not None and 0 not in w.shape:
+            w = split_ties(xp, w, scale_of(backend, inputs, w, v), real_pairs(xp, mask), factor)
+        return w, v, status, None
+
+    def _settles(self, w: Array, factor: Array | None) -> bool:
+        """Tell whether ties are possible, and left to the default rule."""
+        has_pairs = w.shape[-1] > 1 and 0 not in w.shape
+        return has_pairs and factor is None and self.broadening is not None
+
+    def _part(self, backend: Backend, inputs: Arrays, w: Array, v: Array, moves: bool) -> Arrays:
+        a, b, _, mask, _ = inputs
+        arrays = map(backend.detach, (a, b, mask, w, v))
+        return backend.accelerate(_ties.part_ties, *arrays, moves=moves, may_wait=self.may_wait)
+
+    def _links(self, backend: Backend, inputs: Arrays, outputs: Arrays) -> Array | None:
+        w, v, _, links = outputs
+        if links is None and self._settles(w, inputs[4]):
+            return self._part(backend, inputs, w, v, moves=False)[2]
+        return links
+
+    def _solve(self, backend: Backend, *inputs: Array) -> Arrays:
         a, b, basis, mask, factor = inputs
         xp, n = backend.xp, a.shape[-1]
         batch = batch_shape(
@@ -79,8 +112,6 @@ class EighRule(NamedTuple):
         if b is not None:
             status = status if b_status is None else xp.maximum(status, b_status)
             w, v, status = self._remedy(backend, a, b, mask, w, v, status)
-        if self.broadening == "split":
-            w = split_ties(xp, w, scale_of(backend, inputs, w, v), real_pairs(xp, mask), factor)
         return w, v, status
 
     def _remedy(
@@ -97,27 +128,35 @@ class EighRule(NamedTuple):
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
         xp, mask, factor = backend.xp, inputs[3], inputs[4]
-        w, v, _ = outputs
+        w, v = outputs[:2]
         if tangents[0] is None and tangents[1] is None:
-            return None, None, None
+            return None, None, None, None
         if 0 in w.shape:
-            return xp.zeros_like(w), xp.zeros_like(v), None
-        real = real_pairs(xp, mask)
+            return xp.zeros_like(w), xp.zeros_like(v), None, None
+        real, links = real_pairs(xp, mask), self._links(backend, inputs, outputs)
         v = zero_ghosts(xp, v, real)
         x, y = (
             None if t is None else hermitian_part(xp, to_basis(xp, v, zero_padding(xp, t, mask)))
             for t in tangents[:2]
         )
         change = total(x, None if y is None else -y * w[..., None, :])
-        scale = scale_of(backend, inputs, w, v)
-        inverse, tied = inverse_gaps(xp, w, scale, real, self.broadening, factor)
+        if links is None:
+            broadening = None if factor is None else self.broadening
+            scale = scale_of(backend, inputs, w, v)
+            inverse, tied = inverse_gaps(xp, w, scale, real, broadening, factor)
+        else:
+            inverse, tied = _inverted(xp, *_ties.true_gaps(xp, w, links, real))
         v_dot = v @ (inverse * change if y is None else inverse * change - tied * y / 2)
-        return xp.astype(diagonal(xp, change), w.dtype, copy=True), push_phase(xp, v, v_dot), None
+        v_dot = push_phase(xp, v, v_dot)
+        if links is not None and backend.is_tracked(v_dot):
+            # Which vectors the loss uses is not known here, so those of ties get NaN.
+            refused = xp.astype(_ties.is_tied(xp, links)[..., None, :], xp.int8)
+            (v_dot,) = backend.apply(_ties.LastDerivative(False), v_dot, refused)
+        return xp.astype(diagonal(xp, change), w.dtype, copy=True), v_dot, None, None
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
         xp, b, mask, factor = backend.xp, inputs[1], inputs[3], inputs[4]
-        w, v, _ = outputs
-        w_bar, v_bar, _ = cotangents
+        (w, v), (w_bar, v_bar) = outputs[:2], cotangents[:2]
         b_varies = self.b_varies and b is not None
         if w_bar is None and v_bar is None:
             return None, None, None, None, None
@@ -127,13 +166,16 @@ class EighRule(NamedTuple):
             w_bar = zero_ghosts(xp, w_bar, real_pairs(xp, mask))
             b_bar = backend.accelerate(assemble, v, -w * w_bar) if b_varies else None
             return backend.accelerate(assemble, v, w_bar), b_bar, None, None, None
+        links = self._links(backend, inputs, outputs)
+        a = None if b is None or factor is None else inputs[0]
         a_bar, b_bar, inexact = backend.accelerate(
             pull_back,
-            *(None if b is None else inputs[0], w, v, mask, factor, w_bar, v_bar),
-            broadening=self.broadening,
+            *(a, w, v, mask, factor, links, w_bar, v_bar),
+            broadening=None if factor is None else self.broadening,
             b_varies=b_varies,
+            may_wait=self.may_wait,
         )
-        if inexact and self.warns:
+        if inexact:
             _tie_warning.warn()
         return a_bar, b_bar, None, None, None
 
@@ -145,28 +187,73 @@ def pull_back(
     v: Array,
     mask: Array | None,
     factor: Array | None,
+    links: Array | None,
     w_bar: Array | None,
     v_bar: Array,
     *,
     broadening: str | None,
     b_varies: bool,
+    may_wait: bool,
 ) -> tuple[Array, Array | None, bool]:
-    """Return Ā, B̄ if b varies, and whether to warn of ties. `a` is None if there is no b."""
-    xp = backend.xp
-    real, scale = real_pairs(xp, mask), _scale(backend, a, mask, w, v)
+    """Return Ā, B̄ if b varies, and whether to warn of ties.
+
+    `links` asks for the default rule. `a` sets the scale of ties under a factor, if there is a b.
+    """
+    xp, real, inexact = backend.xp, real_pairs(backend.xp, mask), False
     v, v_bar, w_bar = (zero_ghosts(xp, x, real) for x in (v, v_bar, w_bar))
-    g = adjoint(xp, v) @ pull_phase(xp, v, v_bar)
-    inverse, tied = inverse_gaps(xp, w, scale, real, broadening, factor)
-    change = inverse * g
-    if w_bar is not None:
-        change = change + identity(xp, v) * w_bar[..., None, :]
+    v_bar = pull_phase(xp, v, v_bar)
+    g = adjoint(xp, v) @ v_bar
+    if links is None:
+        scale = _scale(backend, a, mask, w, v)
+        inverse, tied = inverse_gaps(xp, w, scale, real, broadening, factor)
+        change = total(inverse * g, None if w_bar is None else _diagonal_matrix(xp, w_bar, g))
+        if broadening in ("cond", "lorn"):
+            inexact = _tie_warning.is_inexact(backend, w, v, scale, real, w_bar, v_bar, g)
+    else:
+        change, tied = settled_change(backend, w, v, links, real, w_bar, v_bar, g, may_wait)
     a_bar, b_bar = from_basis(xp, v, hermitian_part(xp, change)), None
     if b_varies:
         b_bar = from_basis(xp, v, -hermitian_part(xp, change * w[..., None, :] + tied * g / 2))
-    inexact = broadening in ("cond", "lorn") and _tie_warning.is_inexact(
-        backend, w, v, scale, real, w_bar, v_bar, g
-    )
     return a_bar, b_bar, inexact
+
+
+def settled_change(
+    backend: Backend,
+    w: Array,
+    v: Array,
+    links: Array,
+    real: Array | None,
+    w_bar: Array | None,
+    v_bar: Array,
+    g: Array,
+    may_wait: bool,
+) -> tuple[Array, Array]:
+    """Return diag(w̄) + F ∘ G by the default rule, and T."""
+    xp, w_bar = backend.xp, backend.xp.zeros_like(w) if w_bar is None else w_bar
+    pull = xp.sum(xp.abs(backend.detach(v)) * xp.abs(backend.detach(v_bar)), axis=-2)
+    turn, replaced, refused = backend.apply(
+        _ties.Settle(may_wait), *map(backend.detach, (w, links, real, w_bar, g, pull))
+    )
+    w_i, w_j = pairs(w)
+    divides = (w_i != w_j) & (replaced == 0)
+    divides = divides if real is None else divides & xp.logical_and(*pairs(real))
+    inverse, tied = _inverted(xp, w_j - w_i, divides)
+    change = xp.where(replaced != 0, turn, inverse * g) + _diagonal_matrix(xp, w_bar, g)
+    refused = refused[..., None, None]
+    change = _ties.refuse(backend, change, refused == _ties.FIRST, "first", may_wait)
+    if backend.is_tracked(change):
+        (change,) = backend.apply(_ties.LastDerivative(may_wait), change, refused)
+    return change, tied
+
+
+def _inverted(xp: Any, gaps: Array, divides: Array) -> tuple[Array, Array]:
+    """Return F and T for true gaps."""
+    inverse = 1 / select(xp, divides, gaps, 1.0)  # keeps higher derivatives free of 0/0
+    return select(xp, divides, inverse), xp.astype(~divides, gaps.dtype)
+
+
+def _diagonal_matrix(xp: Any, values: Array, like: Array) -> Array:
+    return identity(xp, like) * values[..., None, :]
 
 
 def scale_of(backend: Backend, inputs: Arrays, w: Array, v: Array) -> Array:

@@ -27,8 +27,8 @@ def eigh_vjp(
         `pullback(w_bar, v_bar)` returns `(a_bar, b_bar)`, shaped like `a` and `b`. Either
         argument may be None for zero. As in torch, a loss changes by Re sum(conj(a_bar) * a_dot).
     """
-    problem, rule, inputs, result = _solve(a, b, **options)
-    backend, xp = problem.backend, problem.backend.xp
+    problem, rule, inputs, outputs = _solve(a, b, **options)
+    backend, xp, result = problem.backend, problem.backend.xp, EighResult(*outputs[:2])
 
     def pullback(w_bar: Array | None = None, v_bar: Array | None = None) -> Any:
         w_bar = as_direction(backend, "w_bar", w_bar, result.eigenvalues)
@@ -36,7 +36,7 @@ def eigh_vjp(
         if w_bar is None and v_bar is None:
             w_bar = xp.zeros_like(result.eigenvalues)
         with backend.exact_arithmetic():
-            a_bar, b_bar, *_ = rule.vjp(backend, inputs, (*result, None), (w_bar, v_bar, None))
+            a_bar, b_bar, *_ = rule.vjp(backend, inputs, outputs, (w_bar, v_bar))
         a_batch, b_batch = problem.batches
         return sum_to_batch(xp, a_bar, a_batch), sum_to_batch(xp, b_bar, b_batch)
 
@@ -61,25 +61,26 @@ def eigh_jvp(
     """
     if b is None and b_dot is not None:
         raise ValueError("b_dot is given without b")
-    problem, rule, inputs, result = _solve(a, b, **options)
-    backend, v = problem.backend, result.eigenvectors
+    problem, rule, inputs, outputs = _solve(a, b, **options)
+    backend, (w, v) = problem.backend, outputs[:2]
     a_dot = as_direction(backend, "a_dot", a_dot, v)
     b_dot = as_direction(backend, "b_dot", b_dot, v)
     if a_dot is None and b_dot is None:
         a_dot = backend.xp.zeros_like(v)
     with backend.exact_arithmetic():
-        w_dot, v_dot, _ = rule.jvp(backend, inputs, (*result, None), (a_dot, b_dot))
-    return result, (w_dot, v_dot)
+        w_dot, v_dot, *_ = rule.jvp(backend, inputs, outputs, (a_dot, b_dot))
+    return EighResult(w, v), (w_dot, v_dot)
 
 
 def _solve(
     a: Array, b: Any, *, broadening: str | None = "cond", factor: Any = None, **options: Any
-) -> tuple[Problem, EighRule, Arrays, EighResult]:
+) -> tuple[Problem, EighRule, Arrays, Arrays]:
     problem = pose(a, b, **options)
     if problem.frame is not None:
         raise ValueError(
             "a Metric made with rcond is differentiated by autodiff only: call eigh on torch "
             "tensors, or project a and b on the subspace that you keep"
         )
-    rule, inputs = problem.rule(broadening)._replace(b_varies=True), problem.inputs(factor)
-    return problem, rule, inputs, EighResult(*problem.solve(rule, inputs))
+    rule = problem.rule(broadening, moves=True)._replace(b_varies=True)
+    inputs = problem.inputs(factor)
+    return problem, rule, inputs, problem.solve(rule, inputs)

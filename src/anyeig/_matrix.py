@@ -1,8 +1,9 @@
 """Small operations on stacks of matrices that the array API standard lacks."""
 
+from collections.abc import Callable
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
+from anyeig._backend import Array, Arrays, Backend, device
 
 
 def is_complex(xp: Any, x: Array) -> bool:
@@ -97,3 +98,13 @@ def largest_entry(xp: Any, x: Array) -> Array:
 def may_hold(backend: Backend, condition: Array) -> bool:
     """Return False only if it costs nothing to see that the condition holds nowhere."""
     return not backend.is_on_host(condition) or bool(backend.xp.any(condition))
+
+
+def only_if(
+    backend: Backend, needed: Array, may_wait: bool, work: Callable[[], Arrays], idle: Arrays
+) -> Arrays:
+    """Return `work()`, or `idle`, which must be as good, if the work is needed nowhere."""
+    needed = backend.xp.any(needed)
+    if backend.is_readable(needed) if may_wait else backend.is_on_host(needed):
+        return work() if needed else idle
+    return backend.branch(needed, work, idle)

@@ -118,7 +118,7 @@ def _truncate(
 ) -> tuple[Subspace, Array, Array]:
     xp = backend.xp
     _, status = clean(backend, backend.detach(b), mask, tolerance, "b")
-    s, frame, _ = backend.apply(EighRule(warns=False), b, None, None, mask, None)
+    s, frame, *_ = backend.apply(EighRule(), b, None, None, mask, None)
     s = backend.detach(s)
     cutoff = max(rcond, b.shape[-1] * epsilon(xp, b)) * xp.max(s, axis=-1, keepdims=True)
     kept = s > cutoff if mask is None else (s > cutoff) & real_pairs(xp, mask)

@@ -34,11 +34,11 @@ class Problem(NamedTuple):
     names: tuple[str, str]
     batches: tuple[tuple[int, ...], tuple[int, ...]]  # of a and b as they were given
 
-    def rule(self, broadening: str | None = "cond", vectors: bool = True) -> EighRule:
+    def rule(self, broadening: str | None = "cond", moves: bool = False) -> EighRule:
         errors.check_choice("broadening", broadening, BROADENINGS)
         b_varies = self.backend.is_tracked(self.b)
         may_wait = self.on_error == "raise"
-        return EighRule(self.scheme, broadening, self.tolerance, vectors, b_varies, may_wait)
+        return EighRule(self.scheme, broadening, self.tolerance, True, b_varies, may_wait, moves)
 
     def inputs(self, factor: Any = None) -> Arrays:
         """Return the inputs of the rule, with the broadening factor checked."""
@@ -52,14 +52,14 @@ class Problem(NamedTuple):
             factor = with_rank(xp, factor, self.a.ndim - 2)
         return self.a, self.b, self.basis, self.mask, factor
 
-    def solve(self, rule: EighRule, inputs: Arrays) -> tuple[Array, Array]:
-        """Return the values and the vectors, in the frame, or raise."""
-        w, v, status = self.backend.apply(rule, *inputs)
+    def solve(self, rule: EighRule, inputs: Arrays) -> Arrays:
+        """Return the outputs of the rule, whose vectors are in the frame, or raise."""
+        _, _, status, _ = outputs = self.backend.apply(rule, *inputs)
         if self.on_error == "raise":
             if self.status is not None:
                 status = self.backend.xp.where(self.status != errors.OK, self.status, status)
             errors.raise_failure(self.backend, status, self.names, self.batches)
-        return w, v
+        return outputs
 
     def leave_frame(self, v: Array) -> Array:
         """Write the vectors of `solve` in the caller's basis."""

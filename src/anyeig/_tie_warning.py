@@ -1,4 +1,4 @@
-"""Notice a loss whose gradient broadening gets wrong."""
+"""Notice a loss whose gradient broadening by a given factor gets wrong."""
 
 import warnings
 
@@ -8,16 +8,20 @@ from anyeig._matrix import conj, epsilon
 
 
 class TiedEigenvaluesWarning(UserWarning):
-    """A loss tells tied eigenvalues apart and uses their vectors: its gradient is approximate."""
+    """A loss tells tied eigenvalues apart and uses their vectors, which `factor` blurs."""
 
 
-def tells_apart(twist: Array, pull: Array, split: Array, weight: Array, eps: float) -> Array:
-    """Tell whether a loss that uses the vectors of two neighbours changes if they are rotated.
+def tells_apart(
+    twist: Array, split: Array, pull: Array, weight: Array, radius: Array, eps: float
+) -> Array:
+    """Tell whether a loss changes if the vectors of two neighbours are rotated.
 
-    `twist` is |Gᵢⱼ − conj(Gⱼᵢ)| and `split` is |w̄ᵢ − w̄ⱼ|; `pull` and `weight` are their scales.
+    `twist` is |Gᵢⱼ − conj(Gⱼᵢ)| and `split` is |w̄ᵢ − w̄ⱼ|. `pull` and `weight` are the largest
+    cotangents of a vector and of a value. The tails of a closed shell's occupations count for
+    nothing beside the pull on its vectors.
     """
     noise = eps ** (1 / 3)
-    return ((twist > noise * pull) | (split > noise * weight)) & (pull > 0)
+    return (twist > noise * pull) | ((split > noise * weight) & (split * radius > noise * pull))
 
 
 def is_inexact(
@@ -44,15 +48,16 @@ def is_inexact(
     twist = xp.linalg.diagonal(g, offset=1) - conj(xp, xp.linalg.diagonal(g, offset=-1))
     w_bar = xp.zeros_like(w) if w_bar is None else backend.detach(w_bar)
     split, weight = xp.abs(xp.diff(w_bar)), xp.max(xp.abs(w_bar), axis=-1, keepdims=True)
-    told_apart = tells_apart(xp.abs(twist), pull[..., :-1] + pull[..., 1:], split, weight, eps)
-    return bool(xp.any(tied & told_apart))
+    strongest, radius = (xp.max(xp.abs(x), axis=-1, keepdims=True) for x in (pull, w))
+    told_apart = tells_apart(xp.abs(twist), split, strongest, weight, radius, eps)
+    return bool(xp.any(tied & told_apart & (pull[..., :-1] + pull[..., 1:] > 0)))
 
 
 def warn() -> None:
     warnings.warn(
         "This loss tells tied eigenvalues apart and also uses their vectors, so its broadened "
-        "gradient is finite but not exact. Build it with anyeig.matrix_function, projector or "
-        'density_matrix, or pass broadening="split".',
+        "gradient is finite but not exact. Leave out factor, or build the loss with "
+        "anyeig.matrix_function, projector or density_matrix.",
         TiedEigenvaluesWarning,
         stacklevel=1,  # one location, so that Python shows it once
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from anyeig import _eigh_rule, _matrix, _padding, _refine, _solve
+from anyeig import _eigh_rule, _matrix, _padding, _refine, _solve, _ties
 from anyeig._backend import Arrays
 from anyeig._functions import rules
 from anyeig._functions.fermi import fermi_shift
@@ -20,6 +20,7 @@ _FASTER: dict[Callable[..., Any], Callable[..., Any]] = {
     _refine.refine: refine.refine,
     _padding.coupled_rows: padding.coupled_rows,
     _matrix.assemble: derivatives.assemble,
+    _ties.part_ties: derivatives.part_ties,
     _eigh_rule.pull_back: derivatives.pull_back,
     rules.gradients: derivatives.gradients,
     fermi_shift: fermi.fermi_shift,

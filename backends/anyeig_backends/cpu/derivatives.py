@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anyeig import _broadening, _eigh_rule, _matrix
+from anyeig import _broadening, _eigh_rule, _matrix, _ties
 from anyeig._backend import Array, Arrays
 from anyeig._functions import rules
 from anyeig_backends.cpu import routes
@@ -75,6 +75,23 @@ class _Stacks:
             for i, x in enumerate(parts)
         )
 
+    def redo(
+        self,
+        chosen: NDArray,
+        outputs: tuple[NDArray, ...],
+        portable: Callable[..., Arrays],
+        *arrays: tuple[Array, int],
+    ) -> None:
+        """Overwrite the chosen matrices of flat outputs with the results of a portable function."""
+        length = max(_ENTRIES_PER_CHUNK // self.n**2, 1)
+        flat = [None if x is None else self.flat(x, core) for x, core in arrays]
+        for start in range(0, len(chosen), length):
+            some = chosen[start : start + length]
+            parts = (x if x is None else self.host.from_numpy(x[some % len(x)]) for x in flat)
+            for output, x in zip(outputs, portable(*parts), strict=False):
+                if x is not None:
+                    output[some] = self.host.to_numpy(x)
+
     def _spread(self, x: Array, core: int) -> Array:
         xp, shape = self.host.xp, x.shape[x.ndim - core :]
         return xp.reshape(xp.broadcast_to(x, (*self.batch, *shape)), (self.plan.total, *shape))
@@ -111,31 +128,54 @@ def gradients(host: Host, w: Array, v: Array, jet: Array, c: Array, *, b_varies:
     return stacks.result(a_bar), stacks.result(b_bar), stacks.result(value_bar[:, 0])
 
 
-def pull_back(host: Host, *arrays: Array, broadening: str | None, b_varies: bool) -> Arrays:
-    a, w, v, mask, factor, w_bar, v_bar = arrays
+def part_ties(host: Host, *arrays: Array, moves: bool, may_wait: bool) -> Arrays:
+    mask, w, v = arrays[2:]
+    stacks = _Stacks(host, v)
+    values = stacks.flat(w, 1)
+    links = np.zeros((len(values), stacks.n - 1), np.int8)
+    # NumPy reduces a long axis much faster than a short one.
+    near = _ties.may_tie(
+        np, np.asfortranarray(values), mask if mask is None else stacks.flat(mask, 1)
+    )
+    if not near.any():
+        return w, v, stacks.result(links)
+    outputs = values.copy(), stacks.flat(v, 2).copy(order="K"), links
+    portable = partial(_ties.part_ties, host, moves=moves, may_wait=may_wait)
+    stacks.redo(np.flatnonzero(near), outputs, portable, *zip(arrays, (2, 2, 1, 1, 2), strict=True))
+    return tuple(map(stacks.result, outputs))
+
+
+def pull_back(host: Host, *arrays: Array, broadening: str | None, **options: bool) -> Arrays:
+    a, w, v, mask, factor, links, w_bar, v_bar = arrays
     stacks = _Stacks(host, v, v_bar.shape[:-2], () if w_bar is None else w_bar.shape[:-1])
+    portable = partial(_eigh_rule.pull_back, host, broadening=broadening, **options)
+    operands = tuple(zip(arrays, (2, 1, 2, 1, 0, 1, 1, 2), strict=True))
     is_plain = factor is None or math.prod(factor.shape) == 1
     if mask is not None:
         flat = np.broadcast_to(stacks.flat(mask, 1), (stacks.plan.total, stacks.n))
         is_plain = is_plain and not (flat[:, 1:] > flat[:, :-1]).any()
         stacks.plan = Plan.by_size(np.count_nonzero(flat, axis=-1))
     if not (is_plain and stacks.suit_kernel):
-        portable = partial(_eigh_rule.pull_back, host, broadening=broadening, b_varies=b_varies)
-        return stacks.by_chunks(portable, *zip(arrays, (2, 1, 2, 1, 0, 1, 2), strict=True))
+        return stacks.by_chunks(portable, *operands)
     from anyeig_backends.cpu.kernels import derivatives as lanes
 
-    eps = _matrix.epsilon(host.xp, w)
+    eps, values, group = _matrix.epsilon(host.xp, w), stacks.values(w), stacks.values(None)
     method = {"cond": lanes.CONDITIONAL, "lorn": lanes.LORENTZIAN}.get(
-        broadening or "", lanes.EXACT
+        broadening or "", lanes.EXACT if links is None else lanes.DEFAULT
     )
-    widths = _broadening.width_fraction(broadening, eps), 0.0
+    if links is not None and (linked := stacks.flat(links, 1) != _ties.APART).any():
+        group = as_input(_ties.groups(np, linked).astype(values.dtype)[:, None, :])
+    width = 0.0
     if factor is not None:
-        widths = 0.0, _broadening.fixed_width(broadening, host.to_numpy(factor).item())
-    a_bar, b_bar, inexact = stacks.output(), stacks.output(b_varies), np.zeros(1, bool)
+        width = _broadening.fixed_width(broadening, host.to_numpy(factor).item())
+    bars = stacks.output(), stacks.output(options["b_varies"])
+    flagged = np.zeros((stacks.plan.total, 1, 1), values.dtype)
     stacks.run(
         "pull_back_groups",
-        *(stacks.values(w), stacks.matrices(a), stacks.values(w_bar), stacks.matrices(v_bar)),
-        *(method, _broadening.tie_fraction(eps, stacks.n), *widths, eps),
-        *(a_bar, b_bar, inexact),
+        *(values, stacks.matrices(a), group, stacks.values(w_bar), stacks.matrices(v_bar)),
+        *(method, _broadening.tie_fraction(eps, stacks.n), width, eps, *bars, flagged),
     )
-    return stacks.result(a_bar), stacks.result(b_bar), bool(inexact[0])
+    is_flagged = bool(flagged.any())
+    if is_flagged and links is not None:
+        stacks.redo(np.flatnonzero(flagged), bars, portable, *operands)
+    return *map(stacks.result, bars), is_flagged and links is None

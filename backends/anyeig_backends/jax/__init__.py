@@ -61,6 +61,9 @@ class JaxBackend(GenericBackend):
         with NUMPY.exact_arithmetic():
             return host.run(functools.partial(NUMPY.accelerate, primitive), arrays, options)
 
+    def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
+        return primitives.branch(needed, work, idle)
+
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
         on_cpu = jax.default_backend() == "cpu" if facts.is_tracer(like) else facts.is_on_cpu(like)
         return cpu.route(shape) if on_cpu else super().route(shape, like)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from anyeig._backend import Array, Arrays, Backend, Rule
+from anyeig._backend import Array, Arrays, Backend, Rule, unrecorded
 from anyeig._eigh_rule import EighRule
 from anyeig._errors import ILL_CONDITIONED
 from anyeig._functions.fermi import FermiLevelRule
@@ -35,15 +35,21 @@ class Bound(NamedTuple):
     inputs: Slots
     outputs: Slots
     tangents: Slots = ()
+    recorded: Rule | None = None  # what takes the rule's place once it is differentiated
 
 
 def apply(backend: Backend, rule: Rule, inputs: Arrays) -> Arrays:
     """Implement `Backend.apply` under a transformation."""
+    plain = unrecorded(rule)
+    return _bind(backend, plain, inputs, None if plain is rule or plain == rule else rule)
+
+
+def _bind(backend: Backend, rule: Rule, inputs: Arrays, recorded: Rule | None = None) -> Arrays:
     specs = tuple(x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
     key: Any = backend, type(rule), rule, specs, jax.dtypes.canonicalize_dtype(float)
     # Only a tuple is sure to hold no arrays, which the cache would keep alive.
     outputs = (_output_specs if isinstance(rule, tuple) else _output_specs.__wrapped__)(*key)
-    bound = Bound(backend, type(rule), rule, _slots(inputs), _slots(outputs))
+    bound = Bound(backend, type(rule), rule, _slots(inputs), _slots(outputs), recorded=recorded)
     arrays = _vary_alike(tuple(map(_gathered, _present(inputs))))
     results = forward_p.bind(*arrays, bound=bound, specs=_present(outputs))
     return _spread(bound.outputs, results)
@@ -114,6 +120,15 @@ def _zero_like(x: Array) -> Any:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
+def branch(needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
+    """Implement `Backend.branch`."""
+
+    def like_idle(results: Arrays) -> Arrays:
+        return _vary_alike((*map(_fit, results, idle), needed))[:-1]
+
+    return jax.lax.cond(needed, lambda: like_idle(work()), lambda: like_idle(idle))
+
+
 # The rule itself
 
 
@@ -135,7 +150,8 @@ def _lower_on_cpu(context: Any, *operands: Any, bound: Bound, specs: Arrays) -> 
 
 def _forward_with_remedy(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
     """Leave XLA only if b proves ill-conditioned, so that results do not depend on the route."""
-    *_, status = outputs = _forward(*arrays, bound=bound, specs=specs)
+    outputs = _forward(*arrays, bound=bound, specs=specs)
+    status = _spread(bound.outputs, outputs)[2]
     return jax.lax.cond(
         jnp.any(status == ILL_CONDITIONED),
         lambda: _vary_alike((*_call_back(*arrays, bound=bound, specs=specs), *arrays))[
@@ -168,12 +184,12 @@ def _gains_from_callback(rule: Rule, shape: tuple[int, ...], n: int) -> bool:
 
 
 def _forward_jvp(primals: Arrays, tangents: Arrays, *, bound: Bound, specs: Arrays) -> Any:
-    if isinstance(bound.rule, EighRule) and not bound.outputs[1]:  # see `_drop_unused`
-        rule = bound.rule._replace(vectors=True)
-        outputs = apply(bound.backend, rule, _spread(bound.inputs, primals))
-        whole = bound._replace(rule=rule, outputs=_slots(outputs))
-        dots = _push(whole, (*primals, *outputs), _spread(bound.inputs, tangents), outputs)
-        return _chosen(bound.outputs, outputs), _chosen(bound.outputs, dots)
+    if bound.recorded is not None:
+        outputs = _bind(bound.backend, bound.recorded, _spread(bound.inputs, primals))
+        whole = bound._replace(rule=bound.recorded, outputs=_slots(outputs), recorded=None)
+        present = _present(outputs)
+        dots = _push(whole, (*primals, *present), _spread(bound.inputs, tangents), present)
+        return _chosen(bound.outputs, outputs), _chosen(bound.outputs, _spread(whole.outputs, dots))
     outputs = forward_p.bind(*primals, bound=bound, specs=specs)
     return outputs, _push(bound, (*primals, *outputs), _spread(bound.inputs, tangents), outputs)
 
@@ -195,14 +211,13 @@ def _drop_unused(used: list[bool], equation: Any) -> Any:
         return [False] * len(equation.invars), None
     bound, specs = equation.params["bound"], equation.params["specs"]
     rule = bound.rule
-    if (
-        isinstance(rule, EighRule)
-        and bound.outputs[1]
-        and not used[1]
-        and rule.broadening != "split"
-    ):
+    if isinstance(rule, EighRule) and bound.outputs[1] and not (used[1] or rule.moves):
         kept = (True, False, True)
-        bound = bound._replace(rule=rule._replace(vectors=False), outputs=kept)
+        bound = bound._replace(
+            rule=rule._replace(vectors=False),
+            outputs=(*kept, False),
+            recorded=bound.recorded or rule,
+        )
         equation = equation.replace(
             outvars=list(_chosen(kept, equation.outvars)),
             params={"bound": bound, "specs": _chosen(kept, specs)},

@@ -8,7 +8,7 @@ import torch
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
-from anyeig._backend import Array, Arrays, Backend, Rule
+from anyeig._backend import Array, Arrays, Backend, Rule, unrecorded
 from anyeig_backends.torch import facts
 
 
@@ -17,6 +17,12 @@ class Bound:
 
     def __init__(self, backend: Backend, rule: Rule) -> None:
         self.backend, self.rule = backend, rule
+
+    def given(self, inputs: Arrays) -> "Bound":
+        """Drop what the rule does for the sake of derivatives, under plain vmap or compile."""
+        if any(map(facts.is_differentiated, inputs)):
+            return self
+        return Bound(self.backend, unrecorded(self.rule))
 
 
 class RuleFunction(torch.autograd.Function):
@@ -80,6 +86,7 @@ def apply(bound: Bound, inputs: Arrays) -> Arrays:
 
     That vmap ignores `RuleFunction.vmap`, and would drop the graph of a custom function.
     """
+    bound = bound.given(inputs)
     if not any(x is not None and is_legacy_batchedtensor(x) for x in inputs):
         return RuleFunction.apply(bound, *inputs)
     levels = range(1, torch._C._vmapmode_increment_nesting())

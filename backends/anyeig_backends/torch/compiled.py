@@ -11,7 +11,7 @@ from anyeig_backends.torch import BACKEND, autograd, opaque
 @torch.compiler.allow_in_graph
 def _apply(module: str, name: str, fields: tuple[Any, ...], *inputs: Array) -> Arrays:
     bound = autograd.Bound(BACKEND, opaque.rebuild(module, name, fields))
-    return autograd.RuleFunction.apply(bound, *inputs)
+    return autograd.RuleFunction.apply(bound.given(inputs), *inputs)
 
 
 def apply(rule: Any, inputs: Arrays) -> Arrays:

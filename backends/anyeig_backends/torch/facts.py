@@ -2,6 +2,7 @@
 
 import torch
 from torch._C import _functorch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from anyeig._backend import Array
@@ -14,6 +15,19 @@ def holds_data(x: Array) -> bool:
         and not (x.is_meta or torch._is_functional_tensor(x))
         and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and get_proxy_mode() is None
+    )
+
+
+def is_differentiated(x: Array) -> bool:
+    """Tell whether any mode of autodiff follows `x`, inside or outside a vmap."""
+    if x is None:
+        return False
+    while _functorch.is_batchedtensor(x):
+        x = _functorch.get_unwrapped(x)
+    return (
+        (x.requires_grad and torch.is_grad_enabled())
+        or _functorch.is_gradtrackingtensor(x)
+        or forward_ad.unpack_dual(x).tangent is not None
     )
 
 

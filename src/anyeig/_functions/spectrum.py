@@ -97,7 +97,7 @@ def solve_spectrum(problem: Problem, **parameters: Any) -> tuple[Spectrum, list[
         basis=with_rank(xp, problem.basis, rank + 2),
         mask=with_rank(xp, problem.mask, rank + 1),
     )
-    live, v = problem.solve(problem.rule(), problem.inputs())
+    live, v, *_ = problem.solve(problem.rule(), problem.inputs())
     batch = batch_shape(**{problem.names[0]: live.shape[:-1]}, **batches)
     w, v, is_real = backend.detach(live), backend.detach(v), real_pairs(xp, problem.mask)
     drift = live - w

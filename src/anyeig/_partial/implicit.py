@@ -69,7 +69,7 @@ class ImplicitRule:
         return self.pencil.norm_a * dots(self.pencil.xp, v, v)
 
     def _inverse_gaps(self, w: Array, v: Array) -> Array:
-        return inverse_gaps(self.pencil.xp, w, self._error_scale(v), None, "cond", None)[0]
+        return inverse_gaps(self.pencil.xp, w, self._error_scale(v), None, "cond", 0 * w[0])[0]
 
     def _solve_outside(self, w: Array, v: Array, rhs: Array) -> Array:
         """Solve (A − λⱼ B) yⱼ = rhsⱼ in the complement of V, where each system is definite."""

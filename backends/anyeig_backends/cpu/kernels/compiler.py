@@ -7,11 +7,11 @@ from typing import Any
 
 import numba
 
-from anyeig import _broadening, _phase, _tie_warning
+from anyeig import _broadening, _phase, _tie_warning, _ties
 from anyeig._functions import divided
 
 # The modules of the core whose formulas and constants are compiled into kernels.
-CORE_SOURCES = _broadening, _phase, _tie_warning, divided
+CORE_SOURCES = _broadening, _phase, _tie_warning, _ties, divided
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anyeig import _broadening, _tie_warning
+from anyeig import _broadening, _tie_warning, _ties
 from anyeig._functions import divided
 from anyeig_backends.cpu.kernels import simd
 from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
@@ -43,11 +43,13 @@ from anyeig_backends.cpu.kernels.simd import (
     where,
 )
 
-CONDITIONAL, LORENTZIAN, EXACT = range(3)
+CONDITIONAL, LORENTZIAN, EXACT, DEFAULT = range(4)
 _LINES = 5
 
 conditional, lorentzian = inline(_broadening.conditional), inline(_broadening.lorentzian)
 tells_apart = inline(_tie_warning.tells_apart)
+are_close, is_unclear = inline(_ties.are_close), inline(_ties.is_unclear)
+twist_noise, negligible = inline(_ties.twist_noise), inline(_ties.negligible)
 hermite_estimate = inline(divided.hermite_estimate)
 differences_times_w = inline(divided.differences_times_w)
 
@@ -189,6 +191,42 @@ def infinity_norm(x: Grid, n: int) -> Lanes:
     return norm
 
 
+@step
+def has_close_pair(values: Line, radius: Lanes, own: Lanes, n: int, eps: float) -> bool:
+    close = own < 0.0
+    for i in range(1, n):
+        close |= are_close(values[i] - values[i - 1], radius, eps) & (own > i)
+    return bits_of(close) != 0
+
+
+@step
+def screen_ties(reals: Grid, g: Grid, dropped: Grid, own: Lanes, n: int, eps: float) -> Lanes:
+    """Mark with 1 the pairs that the loss takes as a whole, which is the first row of `settle`.
+
+    Return 1 for the matrices that need its other rows, and 0 for the rest.
+    """
+    values, weights, group, pull = reals[0], reals[1], reals[2], reals[4]
+    radius, whole = largest_modulus(values, n), largest_modulus(weights, n)
+    for i in range(n):
+        for j in range(i):
+            gap = values[j] - values[i]
+            term = abs(g[i, j] - conj(g[j, i])) * 0.5 / abs(gap)
+            whole = where(are_close(gap, radius, eps) | (own <= i), whole, maximum(term, whole))
+    doubtful, small = own < 0.0, negligible(whole, eps)
+    for i in range(n):
+        for j in range(i):
+            gap, twist = values[j] - values[i], abs(g[i, j] - conj(g[j, i])) * 0.5
+            rounding = (pull[i] * pull[j] * 2.0 + abs(g[i, j]) + abs(g[j, i])) * eps
+            tied = group[i] <= group[j]
+            served = tied | is_unclear(rounding, gap, whole, n, eps)
+            served &= are_close(gap, radius, eps) & (own > i)
+            level = (abs(weights[i] - weights[j]) <= small) & (tied | (abs(weights[i]) <= small))
+            whole_group = served & level & (twist <= twist_noise(rounding, eps))
+            dropped[i, j] = where(whole_group, full_like(gap, 1.0), 0.0)
+            doubtful |= served & ~whole_group
+    return where(doubtful, full_like(own, 1.0), 0.0)
+
+
 @kernel
 def pull_back_groups(
     start: int,
@@ -200,25 +238,28 @@ def pull_back_groups(
     v: Any,
     w: Any,
     a: Any,
+    group: Any,
     w_bar: Any,
     v_bar: Any,
-    broadening: int,
+    method: int,
     tie_fraction: float,
-    width_fraction: float,
     fixed_width: float,
     eps: float,
     a_bar: Any,
     b_bar: Any,
-    inexact: Any,
+    flagged: Any,
 ) -> None:
-    """See `anyeig._eigh_rule.pull_back`. One of the two parts of the width is zero."""
+    """See `anyeig._eigh_rule.pull_back`. `group` numbers the tied groups, if there are any.
+
+    `flagged` gets a 1 for each matrix that needs the portable code or, under a factor, a warning.
+    """
     lanes = lane_count(as_grid(memory, 0))
     for first in range(start, stop, lanes):
         lines, n, smallest, own = begin_group(
             first, stop, memory, integers, schedule, sizes, v.shape[1]
         )
         reals, u, g, x, y = layout(lines, n)
-        values, weights, scale, root, pull = reals[0], reals[1], reals[2], reals[3], reals[4]
+        values, weights, scale, flag, pull = reals[0], reals[1], reals[2], reals[3], reals[4]
         if not len(sizes):
             aim_ahead(integers, 0, v, first + lanes, u)
             aim_ahead(integers, 1, v_bar, first + lanes, u)
@@ -237,40 +278,54 @@ def pull_back_groups(
         clear_padding(x, n, smallest, own, 0.0)
         for i in range(n):
             weights[i] = where(own > (i if len(w_bar) else n), weights[i], 0.0)
-            square = squared_norm(u[i], n)
-            scale[i] = minimum(norm * square, radius) if len(a) else radius
-            root[i] = sqrt(scale[i])
-            pull[i] = sqrt(square) * sqrt(squared_norm(transpose(x)[i], n))
+            if method < EXACT:
+                square = squared_norm(u[i], n)
+                scale[i] = minimum(norm * square, radius) if len(a) else radius
+                pull[i] = sqrt(square) * sqrt(squared_norm(transpose(x)[i], n))
             if part_count(u) == 2:
                 pull_phase(u[i], transpose(x)[i], n)
         multiply(g, transpose(adjoint(u)), x, n, np.int64(FULL), np.int64(FULL), integers)
 
-        weight, warn = largest_modulus(weights, n), own < 0.0
+        flag[0] = 0.0
+        is_screened = method == DEFAULT and has_close_pair(values, radius, own, n, eps)
+        if is_screened:
+            for i in range(n):
+                scale[i], total = i, full_like(own, 0.0)
+                for k in range(n):
+                    total += abs(u[i, k]) * abs(x[k, i])
+                pull[i] = sqrt(total)
+            if len(group):
+                load(rows_from(reals, 2), group, integers, 1, n)
+            flag[0] = screen_ties(reals, g, x, own, n, eps)
+        weight, strongest = largest_modulus(weights, n), largest_modulus(pull, n)
+        width = full_like(own, fixed_width)
         for i in range(n):
             for j in range(i):
                 gap, twist = values[j] - values[i], g[i, j] - conj(g[j, i])
-                is_tie = abs(gap) <= (scale[i] * 0.5 + scale[j] * 0.5) * tie_fraction
-                width = root[i] * root[j] * width_fraction + fixed_width
-                if broadening == EXACT:
-                    inverse, tied, is_tie = 1.0 / gap, full_like(gap, 0.0), own < 0.0
-                elif broadening == LORENTZIAN:
-                    inverse, tied = lorentzian(simd, gap, width)
+                if method >= EXACT:
+                    inverse, tied = 1.0 / gap, full_like(gap, 0.0)
+                    is_tie = real(x[i, j]) > 0.0 if is_screened else own < 0.0
                 else:
-                    inverse, tied = conditional(simd, gap, width)
+                    is_tie = abs(gap) <= (scale[i] * 0.5 + scale[j] * 0.5) * tie_fraction
+                    if method == LORENTZIAN:
+                        inverse, tied = lorentzian(simd, gap, width)
+                    else:
+                        inverse, tied = conditional(simd, gap, width)
+                    if j == i - 1:
+                        split = abs(weights[i] - weights[j])
+                        told = tells_apart(abs(twist), split, strongest, weight, radius, eps)
+                        told &= is_tie & (own > i) & (pull[i] + pull[j] > 0.0)
+                        flag[0] = where(told, 1.0, flag[0])
                 distinct = ~is_tie & (own > i)
                 inverse, tied = where(distinct, inverse, 0.0), where(distinct, tied, 1.0)
-                if j == i - 1:
-                    split = abs(weights[i] - weights[j])
-                    told = tells_apart(abs(twist), pull[i] + pull[j], split, weight, eps)
-                    warn |= told & is_tie & (own > i)
                 if len(b_bar):
                     change = (g[i, j] * values[j] - conj(g[j, i]) * values[i]) * inverse
                     y[i, j] = (change + (g[i, j] + conj(g[j, i])) * (tied * 0.5)) * -0.5
                 g[i, j] = twist * (inverse * 0.5)
             y[i, i] = -(weights[i] * values[i] + real(g[i, i]) * 0.5)
             g[i, i] = weights[i]
-        if bits_of(warn):
-            inexact[0] = True
+        if bits_of(flag[0] > 0.0):
+            store(rows_from(reals, 3), flagged, integers, 1, 1)
         store_from_basis(a_bar, g, u, x, integers, n)
         if len(b_bar):
             store_from_basis(b_bar, y, u, x, integers, n)
