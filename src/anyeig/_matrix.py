@@ -14,6 +14,11 @@ def epsilon(xp: Any, x: Array) -> float:
     return 2.0**-23 if x.dtype == xp.float32 or x.dtype == xp.complex64 else 2.0**-52
 
 
+def noise_of(xp: Any, x: Array, input_eps: float) -> float:
+    """Return the eps of the rounding that `x` brings along. Half precision counts as single."""
+    return max(epsilon(xp, x), min(input_eps, 2.0**-23))
+
+
 def widest_dtype(xp: Any, like: Array) -> Any:
     """Return the most precise dtype of the same kind that the array's device offers."""
     kind = "complex floating" if is_complex(xp, like) else "real floating"
@@ -92,6 +97,14 @@ def total(*terms: Array | None) -> Array | None:
 def largest_entry(xp: Any, x: Array) -> Array:
     """Return the largest modulus in each matrix; NaN if there is one."""
     return xp.max(xp.abs(x), axis=(-2, -1))
+
+
+def median(xp: Any, x: Array, members: Array) -> Array:
+    """Return the upper median of some entries along the last axis, which is kept; 0 of none."""
+    x, members = xp.broadcast_arrays(x, members)
+    is_middle = indices(xp, x) == xp.count_nonzero(members, axis=-1, keepdims=True) // 2
+    ordered = xp.sort(select(xp, members, x, xp.inf), axis=-1)
+    return xp.sum(select(xp, is_middle & (ordered < xp.inf), ordered), axis=-1, keepdims=True)
 
 
 def may_hold(backend: Backend, condition: Array) -> bool:

@@ -1,18 +1,16 @@
 """A metric b, factorised once for many solves."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from anyeig import _errors as errors
-from anyeig._backend import Array, Arrays, Backend, device
-from anyeig._checks import asymmetry_tolerance, clean
+from anyeig._backend import Array, Arrays, Backend, backend_of, device
+from anyeig._checks import asymmetry_tolerance
 from anyeig._delegate import delegated
-from anyeig._eigh_rule import EighRule
 from anyeig._inputs import as_mask, as_operands, batch_shape, check_square, with_rank
-from anyeig._matrix import adjoint, epsilon
-from anyeig._padding import real_pairs, zero_padding
-from anyeig._product import product
+from anyeig._matrix import epsilon
 from anyeig._solve import SCHEMES
+from anyeig._subspace import Subspace, split
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +28,20 @@ class Metric:
     scheme: str
     rcond: float | None
     _basis: Array = field(repr=False)  # W, a constant, with Wᴴ B W = I
-    _status: Array | None = field(default=None, repr=False)
-    _subspace: "Subspace | None" = field(default=None, repr=False)
+    _status: Array = field(repr=False)
+    _subspace: Subspace | None = field(default=None, repr=False)
 
+    @property
+    def rank(self) -> Array:
+        """The number of real pairs of each matrix, as an integer array. The rest are ghosts.
 
-class Subspace(NamedTuple):
-    """What `rcond` keeps. The problem is solved in the eigenbasis of b, with the rest masked."""
-
-    frame: Array  # the eigenvectors U of b, which carry its derivative
-    b: Array  # Uᴴ B U
-    kept: Array
+        Padding and what `rcond` drops do not count. A matrix that failed has rank 0.
+        """
+        xp = cast(Backend, backend_of(self.b)).xp
+        rows = self.mask if self._subspace is None else self._subspace.kept
+        if rows is None:
+            rows = xp.ones(self.b.shape[-1], dtype=xp.bool, device=device(self.b))
+        return xp.asarray(xp.count_nonzero(rows & (self._status == errors.OK)[..., None], axis=-1))
 
 
 class _FactorRule(NamedTuple):
@@ -82,8 +84,10 @@ def factorize(
     scheme : {"chol", "lowd", "stable"}
         As in `eigh`.
     rcond : float, optional
-        Drop the eigenvectors of b whose eigenvalue is at most `rcond` times the largest, or is
-        rounding noise. Solves return them as ghosts, with eigenvalue 0.
+        Allow a singular b. Scaled to a unit diagonal, it loses the directions whose eigenvalue is
+        at most `rcond` times the largest, or is rounding noise. Solves return `Metric.rank` pairs,
+        and then ghosts with eigenvalue 0. Where b vanishes and a does not, as at a node without
+        mass, those pairs are the finite ones of the pencil.
     on_error, symmetrize
         As in `eigh`.
 
@@ -98,34 +102,44 @@ def factorize(
         raise ValueError(f"rcond must be in [0, 1); got {rcond!r}")
     backend, (b,), input_eps = as_operands(b=b)
     check_square("b", b)
-    xp, mask = backend.xp, as_mask(backend, mask, b)
-    rank = len(batch_shape(b=b.shape[:-2], mask=() if mask is None else mask.shape[:-1]))
-    aligned = with_rank(xp, b, rank + 2), with_rank(xp, mask, rank + 1)
+    mask = as_mask(backend, mask, b)
     tolerance = asymmetry_tolerance(input_eps, symmetrize)
-    if rcond is None or 0 in b.shape:
-        subspace, rule = None, _FactorRule(scheme, tolerance)
-        basis, status = backend.apply(rule, backend.detach(aligned[0]), aligned[1])
-    else:
-        with backend.exact_arithmetic():
-            subspace, basis, status = _truncate(backend, *aligned, rcond, tolerance)
+    metric = _factorize(backend, b, mask, scheme, rcond, tolerance, epsilon(backend.xp, b))
     if on_error == "raise":
-        errors.raise_failure(backend, status, ("a", "b"), ((), b.shape[:-2]))
-    return Metric(b, mask, scheme, rcond, basis, status, subspace)
+        errors.raise_failure(backend, metric._status, ("a", "b"), ((), b.shape[:-2]))
+    return metric
 
 
-def _truncate(
-    backend: Backend, b: Array, mask: Array | None, rcond: float, tolerance: float | None
-) -> tuple[Subspace, Array, Array]:
+def refactorize(backend: Backend, metric: Metric, b: Array, mask: Array | None) -> Metric:
+    """Factorise again, in the precision of `b` or with more padding."""
+    if metric.mask is not None:
+        mask = metric.mask if mask is None else mask & metric.mask
+    # A wider dtype removes none of the rounding, so it must not change the rank.
+    eps = epsilon(backend.xp, metric.b)
+    tolerance = asymmetry_tolerance(eps, symmetrize=False)
+    return _factorize(backend, b, mask, metric.scheme, metric.rcond, tolerance, eps)
+
+
+def _factorize(
+    backend: Backend,
+    b: Array,
+    mask: Array | None,
+    scheme: str,
+    rcond: float | None,
+    tolerance: float | None,
+    eps: float,
+) -> Metric:
     xp = backend.xp
-    _, status = clean(backend, backend.detach(b), mask, tolerance, "b")
-    s, frame, _ = backend.apply(EighRule(warns=False), b, None, None, mask, None)
-    s = backend.detach(s)
-    cutoff = max(rcond, b.shape[-1] * epsilon(xp, b)) * xp.max(s, axis=-1, keepdims=True)
-    kept = s > cutoff if mask is None else (s > cutoff) & real_pairs(xp, mask)
-    indefinite = ~xp.all(s >= -cutoff, axis=-1)
-    status = xp.maximum(status, errors.flag(xp, indefinite, errors.B_NOT_DEFINITE))
-    inner = product(backend, adjoint(xp, frame), zero_padding(xp, b, mask), frame)
-    basis, inner_status = backend.apply(_FactorRule("chol", None), backend.detach(inner), kept)
-    status = xp.where(status == errors.OK, inner_status, status)
-    failed = status != errors.OK  # such a matrix must not pass for one of ghosts alone
-    return Subspace(frame, inner, kept | failed[..., None]), errors.blank(xp, failed, basis), status
+    ndim = len(batch_shape(b=b.shape[:-2], mask=() if mask is None else mask.shape[:-1]))
+    stack, rows = with_rank(xp, b, ndim + 2), with_rank(xp, mask, ndim + 1)
+    if rcond is None or 0 in b.shape:
+        basis, status = backend.apply(_FactorRule(scheme, tolerance), backend.detach(stack), rows)
+        return Metric(b, mask, scheme, rcond, basis, status)
+    with backend.exact_arithmetic():
+        subspace, status = split(backend, stack, rows, rcond, tolerance, eps)
+        inner = backend.detach(subspace.b)
+        basis, inner_status = backend.apply(_FactorRule("chol", None), inner, subspace.kept)
+        status = xp.where(status == errors.OK, inner_status, status)
+        failed = status != errors.OK  # such a matrix must not pass for one of ghosts alone
+        subspace = subspace._replace(kept=subspace.kept | failed[..., None])
+        return Metric(b, mask, scheme, rcond, errors.blank(xp, failed, basis), status, subspace)

@@ -7,14 +7,16 @@ from anyeig import _errors as errors
 from anyeig._backend import Array, Arrays, Backend
 from anyeig._broadening import BROADENINGS
 from anyeig._checks import asymmetry_tolerance, clean
+from anyeig._condense import condense
 from anyeig._eigh_rule import EighRule
 from anyeig._inputs import as_mask, as_operands, as_parameter, batch_shape, check_square, with_rank
-from anyeig._matrix import adjoint, epsilon, may_hold, real
-from anyeig._metric import Metric, factorize
+from anyeig._matrix import adjoint, epsilon, hermitian_part, may_hold, noise_of, real, select
+from anyeig._metric import Metric, refactorize
 from anyeig._padding import place_ghosts, real_pairs, zero_padding
 from anyeig._phase import fix_phase
 from anyeig._product import product
 from anyeig._solve import SCHEMES
+from anyeig._subspace import Subspace
 
 
 class Problem(NamedTuple):
@@ -33,6 +35,11 @@ class Problem(NamedTuple):
     on_error: str
     names: tuple[str, str]
     batches: tuple[tuple[int, ...], tuple[int, ...]]  # of a and b as they were given
+
+    @property
+    def noise(self) -> float:
+        """The eps of the rounding in the operands."""
+        return noise_of(self.backend.xp, self.a, self.input_eps)
 
     def rule(self, broadening: str | None = "cond", vectors: bool = True) -> EighRule:
         errors.check_choice("broadening", broadening, BROADENINGS)
@@ -67,9 +74,11 @@ class Problem(NamedTuple):
             return v
         backend, xp = self.backend, self.backend.xp
         with backend.exact_arithmetic():
-            ghosts = backend.detach(self.frame) @ place_ghosts(xp, 0 * v, self.mask)
+            ghosts = backend.detach(self.frame @ place_ghosts(xp, 0 * v, self.mask))
+            lengths = xp.linalg.vector_norm(ghosts, axis=-2, keepdims=True)
+            ghosts = ghosts / select(xp, lengths > 0, lengths, 1.0)
             is_real = real_pairs(xp, self.mask)[..., None, :] | xp.isnan(v)
-            v = xp.where(is_real, product(backend, self.frame, v), backend.detach(ghosts))
+            v = xp.where(is_real, product(backend, self.frame, v), ghosts)
             return fix_phase(xp, v)
 
     def reject(self, x: Array, failed: Array, cause: str, message: Callable[[Any], str]) -> Array:
@@ -114,33 +123,56 @@ def pose(
     batches = tuple(a.shape[:-2]), () if b is None else tuple(b.shape[:-2])
     tolerance = asymmetry_tolerance(input_eps, symmetrize)
 
-    basis = status = frame = None
+    basis = status = None
     if metric is not None:
         if is_new_mask or epsilon(xp, b) != epsilon(xp, metric.b):
-            metric = _refactorize(metric, b, mask)
+            metric = refactorize(backend, metric, b, mask)
         scheme, mask, status = metric.scheme, metric.mask, metric._status
         basis = xp.astype(metric._basis, a.dtype, copy=False)
     masks = () if mask is None else mask.shape[:-1]
     rank = len(batch_shape(**{names[0]: batches[0], names[1]: batches[1]}, mask=masks))
-    if metric is not None and metric._subspace is not None:
-        frame, b = (xp.astype(x, a.dtype, copy=False) for x in metric._subspace[:2])
-        with backend.exact_arithmetic():
-            _, a_status = clean(backend, backend.detach(a), mask, tolerance)
-            status = xp.maximum(status, a_status)
-            a = product(backend, adjoint(xp, frame), zero_padding(xp, a, mask), frame)
-            a = errors.blank(xp, status != errors.OK, a)
-        scheme = "chol" if scheme == "lowd" else scheme
-        mask, tolerance = metric._subspace.kept, None
     a, b, basis = (with_rank(xp, x, rank + 2) for x in (a, b, basis))
-    mask = with_rank(xp, mask, rank + 1)
-    return Problem(
-        *(backend, a, b, basis, mask, frame, status),
+    problem = Problem(
+        *(backend, a, b, basis, with_rank(xp, mask, rank + 1), None, status),
         *(scheme, tolerance, input_eps, on_error, names, batches),
     )
+    if metric is None or metric._subspace is None:
+        return problem
+    with backend.exact_arithmetic():
+        return _restrict(problem, metric._subspace)
 
 
-def _refactorize(metric: Metric, b: Array, mask: Array | None) -> Metric:
-    """Factorise again, in a new precision or with more padding."""
-    if metric.mask is not None:
-        mask = metric.mask if mask is None else mask & metric.mask
-    return factorize(b, mask=mask, scheme=metric.scheme, rcond=metric.rcond, on_error="nan")
+def _restrict(problem: Problem, subspace: Subspace) -> Problem:
+    """Write a problem in the space that `rcond` keeps."""
+    backend, xp, (a_name, b_name) = problem.backend, problem.backend.xp, problem.names
+    _, status = clean(backend, backend.detach(problem.a), problem.mask, problem.tolerance)
+    status = xp.maximum(problem.status, status)
+    a = hermitian_part(xp, zero_padding(xp, problem.a, problem.mask))
+    frame, is_singular = condense(backend, a, subspace, problem.noise)
+    b = xp.astype(subspace.b, a.dtype, copy=False)
+    if is_singular is not None and backend.is_tracked(problem.b):
+        # Mass that is added at a condensed node moves the eigenvalues too.
+        whole = zero_padding(xp, problem.b, problem.mask)
+        whole = product(backend, adjoint(xp, frame), whole, frame)
+        b = backend.detach(b) + (whole - backend.detach(whole))
+    a = errors.blank(xp, status != errors.OK, product(backend, adjoint(xp, frame), a, frame))
+    if is_singular is not None:
+        a = problem.reject(
+            a,
+            is_singular & (status == errors.OK),
+            "singular pencil",
+            lambda _: (
+                f"is singular in the null space of {b_name}, and yet couples that space to the "
+                f"rest, as a Lagrange multiplier does. Eliminate such constraints from {a_name} "
+                f"and {b_name} first, or mark their rows as padding with mask."
+            ),
+        )
+    return problem._replace(
+        a=a,
+        b=with_rank(xp, b, a.ndim),
+        mask=with_rank(xp, subspace.kept, a.ndim - 1),
+        frame=frame,
+        status=status,
+        scheme="chol" if problem.scheme == "lowd" else problem.scheme,
+        tolerance=None,
+    )

@@ -7,6 +7,7 @@ from anyeig._delegate import delegated
 from anyeig._errors import check_choice
 from anyeig._functions import fermi
 from anyeig._functions.divided import make_jet, rows_of, times_w
+from anyeig._functions.levels import find_levels
 from anyeig._functions.spectrum import Spectrum, solve_spectrum
 from anyeig._matrix import may_hold, select
 from anyeig._metric import Metric
@@ -91,17 +92,17 @@ def projector(
                 f"that; got {float(k[(*i, 0)]):g}."
             ),
         )
-        below, above = spectrum.level(cut - 1), spectrum.level(cut)
-        gap = select(xp, (cut > 0) & (cut < count), above - below, xp.inf)
-        is_below = (w <= below) & (cut > 0)
+        number = find_levels(spectrum, cut).number
+        below, above = _frontier(spectrum, cut, number)
+        is_below = (number <= below) & (cut > 0)
         chosen = problem.reject(
             xp.astype(is_below if which == "smallest" else ~is_below, w.dtype) + 0 * cut,
-            (gap <= spectrum.level_width(cut, gap))[..., 0],
+            ((below == above) & (cut > 0) & (cut < count))[..., 0],
             "tied eigenvalues",
             lambda i: (
-                f"has tied eigenvalues at {float(above[(*i, 0)]):.6g}, and k = {int(k[(*i, 0)])} "
-                "cuts that degenerate group. Choose a k at a gap, or use density_matrix, which "
-                "shares a level equally."
+                f"has tied eigenvalues at {float(spectrum.level(cut)[(*i, 0)]):.6g}, and "
+                f"k = {int(k[(*i, 0)])} cuts that degenerate group. Choose a k at a gap, or use "
+                "density_matrix, which shares a level equally."
             ),
         )
     return spectrum.function(make_jet(xp, chosen))
@@ -206,9 +207,15 @@ def _fill_to_level(spectrum: Spectrum, level: Array, kt: Array) -> _Filling:
 
     def cold() -> _Filling:
         distance = backend.detach(level) - w
-        place = xp.sum(xp.astype(distance > 0, w.dtype), axis=-1, keepdims=True)
-        is_at = xp.abs(distance) <= spectrum.level_width(place, xp.abs(distance))
-        occupation = select(xp, ~is_at, xp.astype(distance > 0, w.dtype), 0.5)
+        occupation = zero_ghosts(xp, xp.astype(distance > 0, w.dtype), spectrum.real)
+        filling = xp.sum(occupation, axis=-1, keepdims=True)
+        number, width = find_levels(spectrum, filling, xp.abs(distance))
+        is_at = xp.abs(distance) <= width
+        if may_hold(backend, is_at):  # the whole of a level that it touches is half full
+            is_at = is_at if spectrum.real is None else is_at & spectrum.real
+            first = xp.min(select(xp, is_at, number, xp.inf), axis=-1, keepdims=True)
+            last = xp.max(select(xp, is_at, number, -xp.inf), axis=-1, keepdims=True)
+            occupation = select(xp, (number < first) | (number > last), occupation, 0.5)
         return _Filling(make_jet(xp, occupation), _mixing_entropy(backend, occupation), level)
 
     def warm(kt: Array) -> _Filling:
@@ -242,33 +249,28 @@ def _by_temperature(spectrum: Spectrum, is_cold: Array, cold: Any, warm: Any) ->
     return _Filling(*map(xp.where, conditions, cold(), warm(is_cold)))
 
 
-def _frontier(spectrum: Spectrum, filling: Array) -> tuple[Array, Array]:
-    """Return the highest level with electrons, and the lowest with room."""
+def _frontier(spectrum: Spectrum, filling: Array, of: Array = None) -> tuple[Array, Array]:
+    """Return the highest eigenvalue with electrons and the lowest with room, or theirs in `of`."""
     xp = spectrum.problem.backend.xp
-    return spectrum.level(xp.ceil(filling) - 1), spectrum.level(xp.floor(filling))
+    return spectrum.level(xp.ceil(filling) - 1, of), spectrum.level(xp.floor(filling), of)
 
 
 def _stack_count(spectrum: Spectrum, filling: Array) -> _Filling:
     """Fill from the bottom, at zero temperature."""
     backend, xp, w = spectrum.problem.backend, spectrum.problem.backend.xp, spectrum.w
     fixed = backend.detach(filling)
-    highest, lowest = _frontier(spectrum, fixed)
-    width = spectrum.level_width(fixed, lowest - highest)
-    is_shared = lowest - highest <= width
+    number = find_levels(spectrum, fixed).number
+    highest, lowest = _frontier(spectrum, fixed, number)
 
     def levels(condition: Array) -> tuple[Array, Array]:
-        members = xp.astype(condition, w.dtype)
-        return members, xp.sum(zero_ghosts(xp, members, spectrum.real), axis=-1, keepdims=True)
+        members = zero_ghosts(xp, xp.astype(condition, w.dtype), spectrum.real)
+        return members, xp.sum(members, axis=-1, keepdims=True)
 
     # Added electrons go where they do as kt → 0: half to each side of a gap.
-    top, n_top = levels(
-        (w >= highest - width) & (w <= xp.where(is_shared, lowest + width, highest))
-    )
-    bottom, n_bottom = levels((w >= lowest) & (w <= lowest + width))
+    (top, n_top), (bottom, n_bottom) = levels(number == highest), levels(number == lowest)
     one = xp.ones_like(n_top)
-    shares = top / xp.maximum(n_top, one)
-    shares = xp.where(is_shared, shares, (shares + bottom / xp.maximum(n_bottom, one)) / 2)
-    full, n_full = levels(xp.where(is_shared, w < highest - width, w <= highest))
+    shares = (top / xp.maximum(n_top, one) + bottom / xp.maximum(n_bottom, one)) / 2
+    full, n_full = levels(number < lowest)
     occupation = full + shares * (filling - n_full)
     level = spectrum.trace(make_jet(xp, shares * w, shares))[..., None]
     return _Filling(make_jet(xp, occupation), _mixing_entropy(backend, occupation), level)

@@ -3,18 +3,12 @@
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array, Arrays
-from anyeig._broadening import tie_fraction
-from anyeig._eigh_rule import scale_of
 from anyeig._functions.rules import FunctionRule, TraceRule
 from anyeig._inputs import as_parameter, batch_shape, with_rank
-from anyeig._matrix import adjoint, epsilon, indices, may_hold, real, select
+from anyeig._matrix import adjoint, indices, real, select
 from anyeig._padding import real_pairs, zero_ghosts
 from anyeig._problem import Problem
 from anyeig._product import product
-
-# Levels this close, relative to their error scale, are one level. Self-consistent iterations leave
-# splittings of this size between levels that symmetry makes equal (9e-11 hartree in Al₁₃).
-_LEVEL_WIDTH = 2e-10
 
 
 class Spectrum(NamedTuple):
@@ -63,19 +57,6 @@ class Spectrum(NamedTuple):
         index = xp.astype(select(xp, place > 0, place), indices(xp, place).dtype)
         index, values = xp.broadcast_arrays(index, self.w if of is None else of)
         return xp.take_along_axis(values, index[..., :1], axis=-1)
-
-    def level_width(self, place: Array, gap: Array) -> Array:
-        """Return the distance within which eigenvalues near a place are one level.
-
-        It may be an overestimate that is still below every `gap`.
-        """
-        problem, xp = self.problem, self.problem.backend.xp
-        fraction = max(tie_fraction(epsilon(xp, self.w), self.w.shape[-1]), _LEVEL_WIDTH)
-        width = fraction * xp.max(xp.abs(self.w), axis=-1, keepdims=True)
-        if problem.b is None or not may_hold(problem.backend, gap <= width):
-            return width
-        scale = scale_of(problem.backend, problem.inputs(), self.w, self.v)
-        return fraction * self.level(place, of=scale)
 
 
 def solve_spectrum(problem: Problem, **parameters: Any) -> tuple[Spectrum, list[Array]]:

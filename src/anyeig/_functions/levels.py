@@ -1,0 +1,81 @@
+"""Which eigenvalues are one level: chains of neighbours that only noise keeps apart."""
+
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array
+from anyeig._functions.spectrum import Spectrum
+from anyeig._matrix import conj, diagonal, indices, may_hold, median, real, select
+from anyeig._padding import zero_ghosts, zero_padding
+
+# Rounding moves an eigenvalue by this many eps·‖A‖, and by `_MOST` where b magnifies it.
+_ROUNDING, _MOST = 8, 128
+# Self-consistent loops leave this relative splitting between levels that symmetry makes equal
+# (9e-11 hartree in Al₁₃).
+_UNCONVERGED = 1e-9
+# An eigenvalue this many times above all that a level sees is a wall or a penalty, and no noise.
+_REACH = 4
+_NEIGHBOURS = 4  # on each side of the Fermi level: their median size is never a wall
+
+
+class Levels(NamedTuple):
+    """One entry for each eigenvalue. Those of ghosts mean nothing."""
+
+    number: Array  # ascending, and equal within a level
+    width: Array  # the distance within which another value is the same
+
+
+def find_levels(spectrum: Spectrum, filling: Array, distance: Array | None = None) -> Levels:
+    """Group the eigenvalues, of which the lowest `filling` are to be filled.
+
+    `distance` holds other distances that the caller will compare with the width.
+    """
+    backend, xp, w = spectrum.problem.backend, spectrum.problem.backend.xp, spectrum.w
+    eps, size = spectrum.problem.noise, xp.abs(w)
+    gaps = w - _previous(xp, w)
+    width = max(_ROUNDING * eps, _UNCONVERGED) * size
+    most = max(_MOST * eps, _UNCONVERGED) * xp.max(size, axis=-1, keepdims=True)
+    doubtful = (gaps > width) & (gaps <= most)
+    if may_hold(backend, doubtful if distance is None else doubtful | (distance <= most)):
+        with backend.exact_arithmetic():
+            width = xp.maximum(width, xp.minimum(_widths(spectrum, filling), most))
+    is_new = gaps > xp.maximum(width, _previous(xp, width))
+    return Levels(xp.cumulative_sum(xp.astype(is_new, w.dtype), axis=-1), width)
+
+
+def _previous(xp: Any, x: Array) -> Array:
+    return xp.concat([x[..., :1], x[..., :-1]], axis=-1)
+
+
+def _widths(spectrum: Spectrum, filling: Array) -> Array:
+    """Return the larger of what rounding and an unconverged loop leave, for each eigenvalue."""
+    xp = spectrum.problem.backend.xp
+    size = xp.abs(spectrum.w)
+    is_real = xp.ones_like(size, dtype=xp.bool) if spectrum.real is None else spectrum.real
+    is_near = xp.abs(xp.astype(indices(xp, size), size.dtype) + 0.5 - filling) < _NEIGHBOURS
+    seen, growth, error = _sensitivity(spectrum)
+    reach = _REACH * xp.maximum(seen, median(xp, size, is_real & is_near))
+    norm = xp.minimum(growth * xp.max(size, axis=-1, keepdims=True), reach)
+    return xp.maximum(
+        _ROUNDING * spectrum.problem.noise * norm + 2 * error,
+        _UNCONVERGED * xp.minimum(median(xp, size, is_real), reach),
+    )
+
+
+def _sensitivity(spectrum: Spectrum) -> tuple[Array, Array, Array]:
+    """Return, for each pair, the size of the rows of a that it sees, the factor by which b
+    magnifies rounding, and the distance of its value from its Rayleigh quotient."""
+    problem, w, v = spectrum.problem, spectrum.w, spectrum.v
+    backend, xp = problem.backend, problem.backend.xp
+    a = zero_padding(xp, backend.detach(problem.a), problem.mask)
+    masses = xp.ones_like(w) if problem.b is None else diagonal(xp, backend.detach(problem.b))
+    masses = masses if problem.mask is None else select(xp, problem.mask, masses)
+    if problem.frame is None:
+        units = xp.sqrt(select(xp, masses > 0, masses, 1.0))
+        rows = units * xp.sum(xp.abs(a) / units[..., None, :], axis=-1)
+    else:  # the change of basis has spread the rounding over all rows
+        masses = xp.max(masses, axis=-1, keepdims=True)
+        rows = xp.max(xp.sum(xp.abs(a), axis=-1), axis=-1, keepdims=True)
+    weights = xp.abs(v) ** 2
+    seen, growth = (xp.sum(x[..., None] * weights, axis=-2) for x in (rows, masses))
+    error = xp.abs(xp.sum(real(xp, conj(xp, v) * (a @ v)), axis=-2) - w)
+    return xp.maximum(seen, growth * xp.abs(w)), growth, zero_ghosts(xp, error, spectrum.real)
