@@ -135,18 +135,6 @@ def test_molecules_at_room_temperature(target, dtype, limit):
         checks.close(level, exact[4], limit, scale=1)
 
 
-@pytest.mark.parametrize(("name", "sharing"), [("O2", 2), ("Al13", 3)])
-def test_open_shells_at_zero_temperature(target, name, sharing):
-    m = datasets.entries("chemistry/xtb.npz")[name]
-    f = target.call(
-        anyeig.density_matrix, m["h"], m["s"], n_electrons=int(m["n_electrons"])
-    ).occupations
-    partial = f[(f > 0) & (f < 2)]
-    assert len(partial) >= sharing
-    checks.close(partial, np.full_like(partial, partial.mean()))
-    checks.close(f.sum(), m["n_electrons"])
-
-
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -29,10 +29,10 @@ def condense(backend: Backend, a: Array, space: Subspace, eps: float) -> tuple[A
     if not may_hold(backend, diagonal(xp, backend.detach(null)) != 0):
         return frame, None
     fixed, massive = backend.detach(a), space.massive
-    typical, stretch = _balance(xp, scale(fixed, backend.detach(space.units)), massive, eps)
+    typical, stretch = _balance(xp, scale(fixed, backend.detach(space.units)), space, eps)
     # From here on, a is scaled so that its typical row, and each massless one, is of size 1.
     fixed = scale(fixed, backend.detach(space.units) * stretch) / typical[..., None]
-    noise = _ENERGY_RATIO * (space.noise + eps)
+    noise = _ENERGY_RATIO * (space.noise[..., None] + eps)
     forces = fixed @ backend.detach(null)
     if not may_hold(backend, _lengths(xp, _lengths(xp, forces)[..., None]) > noise):
         return frame, None
@@ -64,21 +64,25 @@ def condense(backend: Backend, a: Array, space: Subspace, eps: float) -> tuple[A
     return frame - select(xp, space.kept[..., None, :], response), is_singular
 
 
-def _balance(xp: Any, a: Array, massive: Array, eps: float) -> tuple[Array, Array]:
+def _balance(xp: Any, a: Array, space: Subspace, eps: float) -> tuple[Array, Array]:
     """Return the size of a typical massive row, and the factors that bring the others to it.
 
     A massless row that is nothing but rounding, as that of a constant channel, gets 0.
     """
-    moduli, n = xp.abs(a), a.shape[-1]
+    moduli, n, massive = xp.abs(a), a.shape[-1], space.massive
     rows = xp.max(select(xp, massive[..., None, :], moduli), axis=-1)
     typical = median(xp, rows, massive & (rows > 0))
     typical = select(xp, typical > 0, typical, 1.0)
     rows = xp.where(rows > 0, rows, typical)[..., None, :]
     # The diagonal counts unless it is less than a definite matrix would need.
-    needed = xp.where(massive[..., None, :], moduli * (moduli / rows), 0 * moduli)
-    size = xp.maximum(diagonal(xp, moduli), xp.max(needed, axis=-1))
+    own = diagonal(xp, moduli)
+    needed = xp.max(select(xp, massive[..., None, :], moduli * (moduli / rows)), axis=-1)
+    size = xp.maximum(own, needed)
     size = xp.where(size > 0, size, xp.max(moduli, axis=-1)) / typical
-    is_present = ~massive & (size > (n * eps) ** 2)
+    # Rows that are small only by their units, as the rotations of a tiny beam, are tightly coupled.
+    is_node = space.exact & (needed > eps * own) & (needed < 4 * own)
+    is_node = space.exact & (own > 0) & xp.any(is_node, axis=-1, keepdims=True)
+    is_present = ~massive & (is_node | (size > (n * eps) ** 2))
     # Powers of two stay constant as a changes, and so need no derivative.
     stretch = 2.0 ** -xp.round(xp.log2(select(xp, is_present, size, 1.0)) / 2)
     return typical, select(xp, massive | is_present, stretch)

@@ -35,6 +35,7 @@ class Problem(NamedTuple):
     on_error: str
     names: tuple[str, str]
     batches: tuple[tuple[int, ...], tuple[int, ...]]  # of a and b as they were given
+    given: Arrays | None = None  # with a frame: a, b and mask in the caller's basis
 
     @property
     def noise(self) -> float:
@@ -175,4 +176,5 @@ def _restrict(problem: Problem, subspace: Subspace) -> Problem:
         status=status,
         scheme="chol" if problem.scheme == "lowd" else problem.scheme,
         tolerance=None,
+        given=(problem.a, problem.b, problem.mask),
     )

@@ -37,6 +37,7 @@ class Subspace(NamedTuple):
     kept: Array  # marks columns
     units: Array  # D, by which the rows are scaled
     massive: Array  # marks rows
+    exact: Array  # marks the massless rows that are 0, and no result of rounding
     null: Array  # the orthogonal projector on the null space of D B D
     noise: Array  # the most that D B D may be there
     blur: Array  # the other eigenvectors, each times the squared angle to it that rounding leaves
@@ -68,7 +69,7 @@ def split(
     heaviest = xp.max(xp.abs(masses), axis=-1, keepdims=True)
     massive = masses > (n * eps) ** 2 * heaviest  # the variance of a constant is a squared error
     heaviest = select(xp, heaviest > 0, heaviest, 1.0)
-    rounding = (n + 8) * eps  # 8 covers the rounding of the entries and their scaling at small n
+    rounding = max(n, 16) * eps  # even a small b has the rounding of its entries and its scaling
 
     units = xp.where(massive, diagonal(xp, b), heaviest) ** -0.5
     spectrum = _decompose(backend, fixed, backend.detach(units), massive, rcond, rounding)
@@ -103,10 +104,11 @@ def split(
         turn = product(backend, span - backend.detach(span), frame)
         frame = frame + select(xp, kept[..., None, :], turn)
     frame = units[..., None] * frame
-    noise = eps * largest + xp.max(select(xp, null, xp.abs(s)), axis=-1, keepdims=True)
+    noise = eps * largest[..., 0] + xp.max(select(xp, null, xp.abs(s)), axis=-1)
     angles = select(xp, ~null, 2 * eps * largest / select(xp, ~null, xp.abs(s), 1.0))
     subspace = Subspace(
-        *(frame, product(backend, adjoint(xp, frame), b, frame), kept, units, massive),
+        *(frame, product(backend, adjoint(xp, frame), b, frame), kept),
+        *(units, massive, masses == 0),
         spectral_function(backend, scaled, s, u, xp.astype(null, s.dtype)),
         *(noise, u * angles[..., None, :] ** 2),
     )

@@ -14,7 +14,7 @@ _ROUNDING, _MOST = 8, 128
 _UNCONVERGED = 1e-9
 # An eigenvalue this many times above all that a level sees is a wall or a penalty, and no noise.
 _REACH = 4
-_NEIGHBOURS = 4  # on each side of the Fermi level: their median size is never a wall
+_NEIGHBOURS = 8  # on each side of the Fermi level: their median size is never a wall
 
 
 class Levels(NamedTuple):
@@ -66,15 +66,13 @@ def _sensitivity(spectrum: Spectrum) -> tuple[Array, Array, Array]:
     magnifies rounding, and the distance of its value from its Rayleigh quotient."""
     problem, w, v = spectrum.problem, spectrum.w, spectrum.v
     backend, xp = problem.backend, problem.backend.xp
-    a = zero_padding(xp, backend.detach(problem.a), problem.mask)
-    masses = xp.ones_like(w) if problem.b is None else diagonal(xp, backend.detach(problem.b))
-    masses = masses if problem.mask is None else select(xp, problem.mask, masses)
-    if problem.frame is None:
-        units = xp.sqrt(select(xp, masses > 0, masses, 1.0))
-        rows = units * xp.sum(xp.abs(a) / units[..., None, :], axis=-1)
-    else:  # the change of basis has spread the rounding over all rows
-        masses = xp.max(masses, axis=-1, keepdims=True)
-        rows = xp.max(xp.sum(xp.abs(a), axis=-1), axis=-1, keepdims=True)
+    a, b, mask = problem.given or (problem.a, problem.b, problem.mask)
+    v = v if problem.frame is None else backend.detach(problem.frame) @ v
+    a = zero_padding(xp, backend.detach(a), mask)
+    masses = xp.ones_like(w) if b is None else diagonal(xp, backend.detach(b))
+    masses = masses if mask is None else select(xp, mask, masses)
+    units = xp.sqrt(xp.where(masses > 0, masses, xp.max(masses, axis=-1, keepdims=True)))
+    rows = units * xp.sum(xp.abs(a) / units[..., None, :], axis=-1)
     weights = xp.abs(v) ** 2
     seen, growth = (xp.sum(x[..., None] * weights, axis=-2) for x in (rows, masses))
     error = xp.abs(xp.sum(real(xp, conj(xp, v) * (a @ v)), axis=-2) - w)
