@@ -82,3 +82,8 @@ def test_inductor():
     a.requires_grad_()
     compiled(lambda a: anyeig.eigvalsh(a).square().sum(), "inductor")(a).backward()
     checks.close(a.grad.numpy(), 2 * a.numpy(force=True))
+
+
+def test_the_first_run_of_a_complex_graph():
+    a = torch.tensor(families.hermitian(np.random.default_rng(0), (2, 4), complex))
+    checks.close(compiled(lambda a: anyeig.expm(a))(a).numpy(), anyeig.expm(a).numpy())

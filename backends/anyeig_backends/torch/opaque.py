@@ -17,7 +17,9 @@ def rebuild(module: str, name: str, fields: Sequence[Any]) -> Rule:
 
 
 def _run(rule: str, inputs: Sequence[Array]) -> list[torch.Tensor]:
-    with BACKEND.exact_arithmetic():
+    # A graph's first run is under a dispatch mode, where kernels would ignore lazy conjugation.
+    exclude, key = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with BACKEND.exact_arithmetic(), exclude(key.Conjugate, False), exclude(key.Negative, False):
         outputs = rebuild(*ast.literal_eval(rule)).forward(BACKEND, *inputs)
     # An operator returns no None, and the strides of its results must not depend on the route.
     absent = inputs[0].new_empty((0,), dtype=torch.bool)
