@@ -39,6 +39,7 @@ CALLS = {
     "eigvalsh": lambda a, b, mask, k: anyeig.eigvalsh(a, b, scheme="lowd"),
     "eighb": lambda a, b, mask, k: anyeig.eighb(a * mask[..., None] * mask[..., None, :]),
     "metric": lambda a, b, mask, k: anyeig.eigh(a, anyeig.factorize(b, mask=mask)),
+    "rank": lambda a, b, mask, k: anyeig.factorize(b, mask=mask, rcond=0.2).rank / 1,
     "rcond": lambda a, b, mask, k: anyeig.eigh(a, anyeig.factorize(b, rcond=0.2)),
     "lists": lambda a, b, mask, k: anyeig.eigh(a, np.eye(4).tolist(), mask=[True] * 3 + [False]),
     "sqrtm": lambda a, b, mask, k: anyeig.sqrtm(a, mask=mask),

@@ -22,6 +22,9 @@ CALLS = {
     "eighb": lambda a, b: flat(*anyeig.eighb(a, b, sort_out=False, aux=False)),
     "metric": lambda a, b: anyeig.eigvalsh(a, anyeig.factorize(b)),
     "rcond": lambda a, b: flat(*anyeig.eigh(a, anyeig.factorize(b, rcond=1e-5))),
+    "massless": lambda a, b: flat(
+        *anyeig.eigh(a, anyeig.factorize(b * MASK * MASK[:, None], rcond=1e-5))
+    ),
     "functions": lambda a, b: flat(anyeig.matrix_function(a, torch.sin), anyeig.invsqrtm(b)),
     "projector": lambda a, b: flat(anyeig.projector(a, 1, b=b)),
     "density": lambda a, b: flat(*anyeig.density_matrix(a, b, n_electrons=3, kt=0.3)),

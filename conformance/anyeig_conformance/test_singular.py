@@ -73,12 +73,28 @@ def test_a_beam_with_lumped_masses(target, length):
     checks.close(w, np.pad(np.linalg.eigvalsh(condensed), (0, 3)))
 
 
+@pytest.mark.parametrize(("dtype", "angle"), [("f4", 1e-5), ("f8", 1e-9), ("f8", 1e-14)])
+def test_a_mass_that_moves_nearly_along_an_axis(target, rng, dtype, angle):
+    a, moves = families.metric(rng, (4,)), np.array([[1, angle, 0, 0], [0, 0, 0.6, 0.8]])
+    exact = 1 / np.linalg.eigvalsh(moves @ np.linalg.solve(a, moves.T))[::-1]
+    w, v, _ = target.call(solve, a.astype(dtype), (moves.T @ moves).astype(dtype))
+    checks.close(w, [*exact, 0, 0])
+    checks.close(v[:, :2], np.linalg.solve(a, moves.T @ moves @ v[:, :2] * exact))
+
+
+def test_a_channel_that_cancels_to_rounding_is_a_ghost(target, rng):
+    x = rng.standard_normal((2, 4, 50)) * np.array([[1, 1, 1, 100], [1, 1, 1, 1]])[..., None]
+    x[:, 0] = 2e-16 * x[:, 3]
+    a, b = x @ adjoint(x)
+    checks.close(target.call(solve, a, b)[0], [*references.eigh(a[1:, 1:], b[1:, 1:])[0], 0])
+
+
 def test_a_wider_a_keeps_the_null_space_of_a_float32_b(target, rng):
     a, b, exact = structure(rng, 3, 2, 0, np.dtype("f8"), turned=True)
     checks.close(target.call(solve, a, b.astype("f4"), rcond=1e-10)[0], [*exact, 0, 0], 1e-5)
 
 
-@pytest.mark.parametrize("constants", [(0.1, 0.1), (0.1, 0), (0, 0.1)])
+@pytest.mark.parametrize("constants", [(0.1, 0.1), (0.1, 0), (0, 0.1), (273.15, 273.15)])
 def test_a_constant_channel_is_a_ghost(run, rng, constants):
     x = rng.standard_normal((2, 4, 300))
     exact = references.eigh(*(np.cov(channels[1:]) for channels in x))[0]
@@ -110,6 +126,7 @@ def test_a_nearly_dependent_basis_is_truncated(target, dtype, rcond, limit):
 def test_a_constraint_is_an_error(run, dtype, rng, turned):
     q = np.linalg.qr(families.normal(rng, (3, 3), dtype))[0] if turned else np.eye(3, dtype=dtype)
     pencil = np.array([[[2, 0, 1], [0, 3, 1], [1, 1, 0]], np.diag([1, 1, 0])], dtype)
+    pencil[0, :2, :2] *= 1 if turned else 1e9
     pencil = adjoint(q) @ pencil @ q
     run.fails("singular pencil", "^a.*null space", lambda *x, **o: solve(*x, **o)[:2], *pencil)
 

@@ -23,70 +23,95 @@ def condense(backend: Backend, a: Array, space: Subspace, eps: float) -> tuple[A
     The marks are None if nothing was condensed. `eps` is that of the rounding in a.
     """
     xp = backend.xp
-    frame, null, blur = (
-        xp.astype(x, a.dtype, copy=False) for x in (space.frame, space.null, space.blur)
-    )
-    if not may_hold(backend, diagonal(xp, backend.detach(null)) != 0):
+    frame, null = (xp.astype(x, a.dtype, copy=False) for x in (space.frame, space.null))
+    units, span = backend.detach(space.units), backend.detach(null)
+    if not may_hold(backend, diagonal(xp, span) != 0):
         return frame, None
-    fixed, massive = backend.detach(a), space.massive
-    typical, stretch = _balance(xp, scale(fixed, backend.detach(space.units)), space, eps)
-    # From here on, a is scaled so that its typical row, and each massless one, is of size 1.
-    fixed = scale(fixed, backend.detach(space.units) * stretch) / typical[..., None]
+    # Decisions are taken on a scaled so that its typical row, and each massless one, is of size 1.
+    stretch, sizes = _balance(xp, backend.detach(a), units, space, eps)
+    balanced = scale(backend.detach(a), units * stretch)
     noise = _ENERGY_RATIO * (space.noise[..., None] + eps)
-    forces = fixed @ backend.detach(null)
-    if not may_hold(backend, _lengths(xp, _lengths(xp, forces)[..., None]) > noise):
+    if not may_hold(backend, xp.linalg.matrix_norm(balanced @ span) > noise[..., 0]):
         return frame, None
 
-    basis = space.units[..., None] * null * (stretch / xp.sqrt(typical))[..., None, :]
+    # A row with little mass is large in these units, and must not drown the others.
+    seen = _seen(xp, balanced, span)
+    shrink = _inverse_root(xp, select(xp, seen > 1, seen, 1.0))
+    basis = space.units[..., None] * null * (stretch * shrink)[..., None, :]
     reaction = product(backend, adjoint(xp, basis), a)
     block = product(backend, reaction, basis)
     w, q = constant_eigh(backend, block)
-
-    # The massless rows are exact. The rest of N is known only as well as b is.
-    z = backend.detach(null) @ q
-    rough = xp.abs(select(xp, massive[..., None], z))
-    weights, moduli = xp.sum(rough * rough, axis=-2), xp.abs(fixed)
-    seen = xp.maximum(xp.sum(rough * (moduli @ rough), axis=-2), weights)
-    doubt = noise * seen + weights * xp.sum(_lengths(xp, fixed @ blur), axis=-1, keepdims=True)
-    largest = xp.maximum(xp.max(xp.abs(w), axis=-1, keepdims=True), xp.ones_like(typical))
-    rounding = _ROUNDING * eps * largest
-    is_stiff = xp.abs(w) > doubt + rounding
-
-    # A vector on which a definite matrix is δ has forces of up to √δ.
-    rows = xp.maximum(xp.max(moduli, axis=-1), xp.ones_like(w))[..., None]
-    softest = xp.min(xp.where(is_stiff, xp.abs(w), largest), axis=-1, keepdims=True)
-    allowed = 2 * xp.sqrt(rows * doubt[..., None, :]) + rows * (rounding / softest)[..., None]
-    is_singular = xp.any(~is_stiff[..., None, :] & (xp.abs(forces @ q) > allowed), axis=(-2, -1))
+    z = span @ (shrink[..., None] * q)
+    is_stiff, is_forced = _classify(xp, balanced, sizes, w, z, space, noise, eps)
 
     f = select(xp, is_stiff, 1 / select(xp, is_stiff, w, 1.0))
     compliance = spectral_function(backend, block, w, q, f, -f * f, 2 * f * f * f)
-    response = product(backend, basis, product(backend, compliance, reaction, frame))
-    return frame - select(xp, space.kept[..., None, :], response), is_singular
+    for _ in range(2):  # the second pass removes what cancellation has left of the first
+        response = product(backend, compliance, product(backend, reaction, frame))
+        frame = frame - select(xp, space.kept[..., None, :], product(backend, basis, response))
+    return frame, xp.any(is_forced & ~is_stiff, axis=-1)
 
 
-def _balance(xp: Any, a: Array, space: Subspace, eps: float) -> tuple[Array, Array]:
-    """Return the size of a typical massive row, and the factors that bring the others to it.
+def _classify(
+    xp: Any, a: Array, sizes: Array, w: Array, z: Array, space: Subspace, noise: Array, eps: float
+) -> tuple[Array, Array]:
+    """Mark the null vectors z whose w = zᴴ A z is more than rounding, and those whose A z is."""
+    largest = xp.maximum(xp.max(xp.abs(w), axis=-1, keepdims=True), xp.ones_like(noise))
+    rounding = _ROUNDING * eps * largest
+    # The massless rows are exact. The rest of N is known only as well as b is.
+    rough = select(xp, space.massive[..., None], z)
+    weights = xp.sum(xp.abs(rough) ** 2, axis=-2)
+    doubt = noise * xp.maximum(_seen(xp, a, rough), weights)
+    leaks = xp.abs(a @ xp.astype(space.blur, a.dtype, copy=False))
+    is_resolved = xp.abs(w) > doubt + rounding
 
-    A massless row that is nothing but rounding, as that of a constant channel, gets 0.
+    # The forces of a vector on which a definite matrix is δ reach √δ. Its own error adds to them.
+    softest = xp.min(xp.where(is_resolved, xp.abs(w), largest), axis=-1, keepdims=True)
+    allowed = (
+        2 * xp.sqrt(sizes)[..., None] * xp.sqrt(doubt)[..., None, :]
+        + xp.sum(leaks, axis=-1, keepdims=True) * xp.sqrt(weights)[..., None, :]
+        + (xp.maximum(xp.max(xp.abs(a), axis=-1), sizes) * (rounding / softest))[..., None]
+    )
+    is_forced = xp.any(xp.abs(a @ z) > allowed, axis=-2)
+    leaked = weights * xp.sum(xp.abs(space.blur) * leaks, axis=(-2, -1))[..., None]
+    return is_resolved & (is_forced | (xp.abs(w) > leaked)), is_forced
+
+
+def _balance(xp: Any, a: Array, units: Array, space: Subspace, eps: float) -> tuple[Array, Array]:
+    """Return the further factors that balance the rows, and their sizes after that, of at least 1.
+
+    A massless row that is nothing but rounding, as that of a constant channel, gets the factor 0.
     """
-    moduli, n, massive = xp.abs(a), a.shape[-1], space.massive
-    rows = xp.max(select(xp, massive[..., None, :], moduli), axis=-1)
-    typical = median(xp, rows, massive & (rows > 0))
-    typical = select(xp, typical > 0, typical, 1.0)
-    rows = xp.where(rows > 0, rows, typical)[..., None, :]
-    # The diagonal counts unless it is less than a definite matrix would need.
+    moduli, n, massive = xp.abs(scale(a, units)), a.shape[-1], space.massive
+    coupling = select(xp, massive[..., None, :], moduli)
+    rows = xp.max(coupling, axis=-1)
+    # The diagonal is a row's size, unless it is less than a definite matrix would need.
     own = diagonal(xp, moduli)
-    needed = xp.max(select(xp, massive[..., None, :], moduli * (moduli / rows)), axis=-1)
-    size = xp.maximum(own, needed)
-    size = xp.where(size > 0, size, xp.max(moduli, axis=-1)) / typical
-    # Rows that are small only by their units, as the rotations of a tiny beam, are tightly coupled.
-    is_node = space.exact & (needed > eps * own) & (needed < 4 * own)
-    is_node = space.exact & (own > 0) & xp.any(is_node, axis=-1, keepdims=True)
-    is_present = ~massive & (is_node | (size > (n * eps) ** 2))
-    # Powers of two stay constant as a changes, and so need no derivative.
-    stretch = 2.0 ** -xp.round(xp.log2(select(xp, is_present, size, 1.0)) / 2)
-    return typical, select(xp, massive | is_present, stretch)
+    needed = xp.max(
+        coupling * (coupling / select(xp, rows > 0, rows, xp.inf)[..., None, :]), axis=-1
+    )
+    sizes = xp.maximum(own, needed)
+    typical = median(xp, sizes, massive & (sizes > 0))
+    typical = select(xp, typical > 0, typical, 1.0)
+    sizes = xp.where(massive | (sizes > 0), sizes, xp.max(moduli, axis=-1)) / typical
+    # Where b is exactly 0, a row may be small by its units alone. Then it is tightly coupled, as
+    # the rotations of a tiny beam are, or has no diagonal, as a Lagrange multiplier.
+    is_exact = space.residue == 0
+    is_tight = is_exact & (needed > eps * own) & (needed < 4 * own)
+    is_node = is_exact & (sizes > 0) & ((own == 0) | xp.any(is_tight, axis=-1, keepdims=True))
+    # Where b is rounding noise, a may be too, and that comes from its largest rows.
+    largest = xp.max(sizes * (xp.min(units, axis=-1, keepdims=True) / units) ** 2, axis=-1)
+    floor = (space.residue + (n * eps) ** 2) * select(xp, ~is_exact, largest[..., None], 1.0)
+    is_present = ~massive & (is_node | (sizes > _ENERGY_RATIO * floor))
+    stretch = _inverse_root(xp, select(xp, is_present, sizes, 1.0)) / xp.sqrt(typical)
+    return select(xp, massive | is_present, stretch), select(xp, massive & (sizes > 1), sizes, 1.0)
 
 
-def _lengths(xp: Any, x: Array) -> Array:
-    return xp.linalg.vector_norm(x, axis=-2)
+def _seen(xp: Any, a: Array, z: Array) -> Array:
+    """Return |z|ᵀ|A||z| for each column."""
+    return xp.sum(xp.abs(z) * (xp.abs(a) @ xp.abs(z)), axis=-2)
+
+
+def _inverse_root(xp: Any, x: Array) -> Array:
+    """Return a power of two near 1/√x, which needs no derivative."""
+    return 2.0 ** -xp.round(xp.log2(x) / 2)

@@ -26,6 +26,7 @@ from anyeig._padding import place_ghosts, real_pairs, zero_padding
 from anyeig._product import product
 
 _ONE_UNIT = 100  # diagonal entries within this ratio are taken to share their units
+_FAINT = 100  # in eps: the most that a constant channel may leave, beside the largest variance
 _WELL_CONDITIONED = 1e3  # Cholesky's factor serves up to here, even in float32 and under a trace
 
 
@@ -37,10 +38,12 @@ class Subspace(NamedTuple):
     kept: Array  # marks columns
     units: Array  # D, by which the rows are scaled
     massive: Array  # marks rows
-    exact: Array  # marks the massless rows that are 0, and no result of rounding
+    residue: Array  # the diagonal of b over its largest entry: in a massless row, its rounding
     null: Array  # the orthogonal projector on the null space of D B D
     noise: Array  # the most that D B D may be there
-    blur: Array  # the other eigenvectors, each times the squared angle to it that rounding leaves
+    blur: (
+        Array  # the other eigenvectors, each times the angle by which the null space may lean to it
+    )
 
 
 class _Spectrum(NamedTuple):
@@ -67,8 +70,8 @@ def split(
     b = hermitian_part(xp, zero_padding(xp, b, mask))
     masses = diagonal(xp, fixed)
     heaviest = xp.max(xp.abs(masses), axis=-1, keepdims=True)
-    massive = masses > (n * eps) ** 2 * heaviest  # the variance of a constant is a squared error
     heaviest = select(xp, heaviest > 0, heaviest, 1.0)
+    massive = _massive_rows(backend, fixed / heaviest[..., None], eps)
     rounding = max(n, 16) * eps  # even a small b has the rounding of its entries and its scaling
 
     units = xp.where(massive, diagonal(xp, b), heaviest) ** -0.5
@@ -108,11 +111,31 @@ def split(
     angles = select(xp, ~null, 2 * eps * largest / select(xp, ~null, xp.abs(s), 1.0))
     subspace = Subspace(
         *(frame, product(backend, adjoint(xp, frame), b, frame), kept),
-        *(units, massive, masses == 0),
+        *(units, massive, xp.abs(masses) / heaviest),
         spectral_function(backend, scaled, s, u, xp.astype(null, s.dtype)),
-        *(noise, u * angles[..., None, :] ** 2),
+        *(noise, u * angles[..., None, :]),
     )
     return subspace, status
+
+
+def _massive_rows(backend: Backend, b: Array, eps: float) -> Array:
+    """Mark the rows whose diagonal is more than rounding, in a b whose largest entry is 1.
+
+    The variance of a constant channel is the squared error of its mean, so a large constant looks
+    like a channel in small units. But it correlates by rounding alone with the channels that vary,
+    and fully with other constants.
+    """
+    xp = backend.xp
+    masses = diagonal(xp, b)
+    massive = masses > (b.shape[-1] * eps) ** 2
+    is_tiny = masses < _FAINT * eps
+    if not may_hold(backend, massive & is_tiny):
+        return massive
+    correlation = xp.abs(scale(b, select(xp, massive, masses, xp.inf) ** -0.5))
+    is_faint = correlation < eps**0.5
+    is_alike = (correlation > 1 - eps**0.5) & is_tiny[..., None, :]
+    is_noisy = xp.any(is_faint & (correlation > 0), axis=-1)
+    return massive & ~(is_tiny & is_noisy & xp.all(is_faint | is_alike, axis=-1))
 
 
 def _decompose(
