@@ -85,11 +85,10 @@ def _balance(xp: Any, a: Array, units: Array, space: Subspace, eps: float) -> tu
     moduli, n, massive = xp.abs(scale(a, units)), a.shape[-1], space.massive
     coupling = select(xp, massive[..., None, :], moduli)
     rows = xp.max(coupling, axis=-1)
+    rows = select(xp, rows > 0, rows, xp.inf)
     # The diagonal is a row's size, unless it is less than a definite matrix would need.
     own = diagonal(xp, moduli)
-    needed = xp.max(
-        coupling * (coupling / select(xp, rows > 0, rows, xp.inf)[..., None, :]), axis=-1
-    )
+    needed = xp.max(coupling * (coupling / rows[..., None, :]), axis=-1)
     sizes = xp.maximum(own, needed)
     typical = median(xp, sizes, massive & (sizes > 0))
     typical = select(xp, typical > 0, typical, 1.0)

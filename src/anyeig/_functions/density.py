@@ -145,7 +145,7 @@ def density_matrix(
     Raises
     ------
     LinAlgError
-        As `eigh` does, or if the electrons do not fit, or `kt` is negative.
+        As `eigh` does, or if the electrons do not fit, or `kt` is negative. Ghosts hold none.
     """
     if (n_electrons is None) == (fermi_level is None):
         raise ValueError("pass exactly one of n_electrons and fermi_level")
