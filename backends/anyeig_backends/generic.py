@@ -74,6 +74,9 @@ class GenericBackend:
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         return primitive(self, *arrays, **options)
 
+    def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
+        return work()
+
     def repeat(self, step: Callable[..., Arrays], *state: Array) -> Arrays:
         if not self.is_readable(state[0]):
             for _ in range(_BLIND_STEPS):

@@ -1,8 +1,9 @@
 """Small operations on stacks of matrices that the array API standard lacks."""
 
+from collections.abc import Callable
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
+from anyeig._backend import Array, Arrays, Backend, device
 
 
 def is_complex(xp: Any, x: Array) -> bool:
@@ -12,6 +13,11 @@ def is_complex(xp: Any, x: Array) -> bool:
 def epsilon(xp: Any, x: Array) -> float:
     """Return the machine epsilon of a single or double precision array."""
     return 2.0**-23 if x.dtype == xp.float32 or x.dtype == xp.complex64 else 2.0**-52
+
+
+def noise_of(xp: Any, x: Array, input_eps: float) -> float:
+    """Return the eps of the rounding that `x` brings along. Half precision counts as single."""
+    return max(epsilon(xp, x), min(input_eps, 2.0**-23))
 
 
 def widest_dtype(xp: Any, like: Array) -> Any:
@@ -94,6 +100,24 @@ def largest_entry(xp: Any, x: Array) -> Array:
     return xp.max(xp.abs(x), axis=(-2, -1))
 
 
+def median(xp: Any, x: Array, members: Array) -> Array:
+    """Return the upper median of some entries along the last axis, which is kept; 0 of none."""
+    x, members = xp.broadcast_arrays(x, members)
+    is_middle = indices(xp, x) == xp.count_nonzero(members, axis=-1, keepdims=True) // 2
+    ordered = xp.sort(select(xp, members, x, xp.inf), axis=-1)
+    return xp.sum(select(xp, is_middle & (ordered < xp.inf), ordered), axis=-1, keepdims=True)
+
+
 def may_hold(backend: Backend, condition: Array) -> bool:
     """Return False only if it costs nothing to see that the condition holds nowhere."""
     return not backend.is_on_host(condition) or bool(backend.xp.any(condition))
+
+
+def only_if(
+    backend: Backend, needed: Array, may_wait: bool, work: Callable[[], Arrays], idle: Arrays
+) -> Arrays:
+    """Return `work()`, or `idle`, which must be as good, if the work is needed nowhere."""
+    needed = backend.xp.any(needed)
+    if backend.is_readable(needed) if may_wait else backend.is_on_host(needed):
+        return work() if needed else idle
+    return backend.branch(needed, work, idle)

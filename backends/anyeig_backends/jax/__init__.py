@@ -61,6 +61,9 @@ class JaxBackend(GenericBackend):
         with NUMPY.exact_arithmetic():
             return host.run(functools.partial(NUMPY.accelerate, primitive), arrays, options)
 
+    def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
+        return primitives.branch(needed, work, idle)
+
     def repeat(self, step: Callable[..., Arrays], *state: Array) -> Arrays:
         if self.is_readable(state[0]):
             return super().repeat(step, *state)
