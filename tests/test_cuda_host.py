@@ -16,7 +16,7 @@ from anyeig import _solve as portable
 from anyeig_backends import cuda
 from anyeig_backends.cuda import audit, gpu
 from anyeig_backends.generic import GenericBackend
-from anyeig_conformance import checks, effort, families
+from anyeig_conformance import checks, effort, families, references
 
 DTYPES = [np.dtype(name) for name in ("float32", "float64", "complex64", "complex128")]
 # Each variant costs a compilation. These have every team size, with and without idle members.
@@ -228,3 +228,23 @@ def test_audit_finds_an_unfinished_spectrum(dtype, rng):
     w = np.linalg.eigvalsh(a)
     w[1] = np.sort(a[1].diagonal().real)
     assert np.isnan(audit.eigenvalues(xp, a, w)).all(axis=-1).tolist() == [False, True, False]
+
+
+@each_dtype
+@pytest.mark.parametrize("n", [3, 8, 32])
+def test_graded_matrices_need_one_launch(kernel, n, dtype, rng):
+    a = families.graded(rng, n, dtype)
+    expected = np.stack([references.definite_values(x) for x in a])
+    checks.check_small_pairs(a, expected, *anyeig.eigh(a, on_error="nan"))
+    checks.check_small_pairs(a, expected, anyeig.eigvalsh(a, on_error="nan"))
+    assert len(kernel.launches) == 2
+
+
+@each_dtype
+@pytest.mark.parametrize("route", ["host", "kernel"])
+def test_graded_matrices_with_b_and_padding(request, route, dtype, rng):
+    request.getfixturevalue(route)
+    a, b = families.graded(rng, 8, dtype, definite=False)[-2], families.metric(rng, (8,), dtype)
+    expected = references.precise_values(a[:6, :6], b[:6, :6])
+    w, v = anyeig.eigh(a, b, mask=np.arange(8) < 6)
+    checks.check_small_pairs(a[:6, :6], expected, w[:6], v[:6, :6], b[:6, :6])

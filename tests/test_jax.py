@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import anyeig
+from anyeig_conformance import checks, families, references
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -171,3 +172,22 @@ def test_devices_and_the_threads_of_a_callback():
         gradient = jax.jit(jax.grad(lambda a: squares(a).sum()))(sharded)
         np.testing.assert_allclose(gradient, 2 * a, atol=1e-12)
     """)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("is_exported", [False, True], ids=["called back", "in XLA"])
+def test_graded_matrices_under_jit(dtype, is_exported):
+    a = families.graded(np.random.default_rng(0), 5, dtype)
+    expected = np.stack([references.definite_values(x) for x in a])
+    with jax.enable_x64(dtype == np.float64):
+        solve = jax.jit(lambda a: tuple(anyeig.eigh(a)))
+        w, v = (jax.export.export(solve)(a).call if is_exported else solve)(a)
+    checks.check_small_pairs(a, expected, np.asarray(w), np.asarray(v))
+
+
+def test_large_integers_without_x64():
+    with jax.enable_x64(False):
+        a = jnp.asarray([2**24 + np.eye(2, dtype=int), np.eye(2, dtype=int)])
+        for b in None, jnp.eye(2):
+            assert anyeig.eigvalsh(a, b).tolist() == [[1, 2**25], [1, 1]]
+        np.testing.assert_equal(np.asarray(jax.jit(anyeig.eigvalsh)(a)), [[np.nan] * 2, [1, 1]])

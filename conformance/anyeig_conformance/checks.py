@@ -99,6 +99,16 @@ def check_eigenpairs(a, w, v, b=None, *, label=""):
     assert np.all(w[..., :-1] <= w[..., 1:]), "the eigenvalues are not in ascending order"
 
 
+def check_small_pairs(a, expected, w, v=None, b=None):
+    """Check each value, and each vector's Rayleigh quotient, against that value's own size."""
+    limit = 1e-3 if epsilon(w) > 1e-10 else 1e-9
+    close(w, expected, limit, scale=np.abs(expected), name="graded value")
+    if v is not None:
+        within("graded orthogonality ratio", orthogonality_ratio(v, b), RATIO_LIMIT)
+        quotients = np.sum(v.conj() * (widen(a) @ v), axis=-2).real
+        close(quotients, expected, limit, scale=np.abs(expected), name="graded Rayleigh quotient")
+
+
 def check_phase(v):
     """Check that the first of the largest entries of each column is real and positive."""
     moduli = np.abs(widen(v))

@@ -61,6 +61,21 @@ def smooth_pencil(rng, shape, dtype=np.float64):
     return (np.diag(np.arange(n) - 1.5) + 2 * a).astype(dtype), (np.eye(n) + b).astype(dtype)
 
 
+def graded(rng, n, dtype=np.float64, definite=True):
+    """Return matrices D H D, whose diagonals span 24 decades, or 11 in single precision.
+
+    H is dense or banded. D falls, rises, is shuffled, or has two units, shuffled too.
+    """
+    i, decades = np.arange(n), 11 if np.finfo(dtype).bits == 32 else 24
+    signs = np.where(i % 2 | definite, 1, -1)
+    cores = 0.5 ** abs(i - i[:, None]), tridiagonal(signs, np.full(n - 1, 0.4))
+    steps = i / (n - 1)
+    exponents = np.array([steps, steps[::-1], rng.permutation(steps), rng.permutation(i) % 2])
+    d = 10 ** (-decades / 2 * exponents) * (np.exp(1j * i) if np.dtype(dtype).kind == "c" else 1)
+    stack = np.concatenate([h * d[:, :, None] * d[:, None, :].conj() for h in cores])
+    return hermitian_part(stack).astype(dtype)
+
+
 def tridiagonal(diagonal, off_diagonal):
     return np.diag(diagonal) + np.diag(off_diagonal, 1) + np.diag(off_diagonal, -1)
 

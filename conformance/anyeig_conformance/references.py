@@ -86,6 +86,25 @@ def precise_eigh(a, b=None):
     return w, inverse.H * y
 
 
+def precise_values(a, b=None):
+    """Return the eigenvalues of one problem, each to all its digits."""
+    with mpmath.workdps(_DIGITS):
+        w, _ = precise_eigh(*(mpmath.matrix(widen(x).tolist()) for x in (a, b) if x is not None))
+        return np.array([float(x) for x in w])
+
+
+def definite_values(a):
+    """Do the same for a large definite matrix, by one-sided Jacobi on its Cholesky factor."""
+    a = widen(a)
+    copies = 2 if np.iscomplexobj(a) else 1
+    real = np.block([[a.real, -a.imag], [a.imag, a.real]]) if copies == 2 else a
+    roots, _, _, work, _, info = scipy.linalg.lapack.dgejsv(
+        scipy.linalg.cholesky(real), joba=2, jobu=3, jobv=3
+    )
+    assert info == 0
+    return np.sort(roots * (work[0] / work[1]))[::copies] ** 2
+
+
 def precise_derivatives(curve, *matrices):
     """Return the first two derivatives at 0 of `curve(t, *matrices)`, which uses mpmath."""
     with mpmath.workdps(_DIGITS):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anyeig
-from anyeig_conformance import checks, families, routes, targets
+from anyeig_conformance import checks, families, references, routes, targets
 
 SMALL = np.array([[1, 1, 0], [1, 0, 1], [0, 1, 1]])
 
@@ -14,6 +14,34 @@ def test_integers_become_the_default_float(target, kind):
     w, v = target.call(anyeig.eigh, SMALL.astype(kind))
     default = target.numpy(target.xp.asarray(0.0, device=target.device)).dtype
     checks.check_eigenpairs(SMALL.astype(default), w, v)
+
+
+@pytest.mark.sample
+def test_large_integers_are_not_rounded_before_the_solve(target):
+    a, eye = 2**24 + np.eye(2, dtype=int), np.eye(2, dtype="f4")
+    values, turn = np.array([1, 2**25 + 1]), np.array([[1, 1], [-1, 1]]) / 2**0.5
+    default = target.numpy(target.xp.asarray(0.0, device=target.device)).dtype
+    cases = [
+        (anyeig.eigvalsh, values),
+        (lambda a: anyeig.eighb(a).eigenvalues, values),
+        (lambda a: anyeig.eigh_jvp(a, a)[1][0], values),
+        (lambda a: anyeig.eigh_vjp(a)[1]([1.0, 1.0])[0] + 1, eye + 1),
+        (anyeig.logm, references.recompose(turn, np.log(values))),
+        (lambda a: anyeig.density_matrix(a, n_electrons=2).band_energy, np.array(2)),
+    ]
+    for function, expected in cases:
+        found = target.call(function, a)
+        assert found.dtype == default
+        checks.close(found, expected, 1e-6, scale=expected)
+    # Beside float32, the results are float32 in every library.
+    for found, expected in (
+        (target.call(anyeig.eigvalsh, a, eye), values),
+        (target.call(anyeig.eigvalsh, eye, a), 1 / values[::-1]),
+    ):
+        assert found.dtype == np.float32
+        checks.close(found, expected, 1e-6, scale=expected)
+    found = target.call(lambda a: anyeig.eigvalsh(a, anyeig.factorize(a)), a)
+    checks.close(found, [1, 1], 1e-6)
 
 
 def test_a_list_follows_the_array_beside_it(target, dtype):

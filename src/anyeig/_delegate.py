@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from anyeig._backend import Array, Backend, backend_of
+from anyeig._backend import Backend, backend_of
 from anyeig._integers import call_in_double
 from anyeig._room import FEW_ENTRIES, check_dense_room
 
@@ -17,17 +17,16 @@ _MATRICES = ("a", "h", "b", "s", "l_inv")  # the parameters that decide size and
 
 def delegated(function: F) -> F:
     """Send calls through `Backend.call`. The function treats each matrix of a batch on its own."""
-    parameters = inspect.signature(function).parameters
-    places = [(i, name) for i, name in enumerate(parameters) if name in _MATRICES]
-    vectors = function.__name__ != "eigvalsh"
+    parameters, title = tuple(inspect.signature(function).parameters), function.__name__
 
     def call_with_care(
         backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any], is_large: bool
     ) -> Any:
-        given = [args[i] if i < len(args) else kwargs.get(name) for i, name in places]
-        matrices = [x for x in (getattr(x, "b", x) for x in given) if hasattr(x, "shape")]
+        given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+        operands = [getattr(given[name], "b", given[name]) for name in _MATRICES if name in given]
+        matrices = [x for x in operands if backend_of(x) is backend]
         if is_large and matrices:
-            check_dense_room(backend, matrices, kwargs.get("mask"), vectors)
+            check_dense_room(backend, title, matrices, given)
         return call_in_double(
             backend, lambda *xs, **named: backend.call(function, xs, named), args, kwargs, matrices
         )
@@ -37,9 +36,11 @@ def delegated(function: F) -> F:
         backend, entries, is_floating = None, 1, True
         for x in (*args, *kwargs.values()) if kwargs else args:
             x = getattr(x, "b", x)  # a Metric belongs to the library of its b
-            if hasattr(x, "shape") and (backend := backend or backend_of(x)) is not None:
-                entries *= math.prod(x.shape)  # a bound, however the operands broadcast
-                is_floating = is_floating and _is_floating(backend, x)
+            if hasattr(x, "shape") and (own := backend_of(x)) is not None:
+                backend, xp = backend or own, own.xp
+                is_floating &= x.dtype in (xp.float64, xp.float32, xp.complex128, xp.complex64)
+                # A bound, however the operands broadcast. A trace may have symbols for sizes.
+                entries *= math.prod(x.shape) if own.is_readable(x) else 0
         if backend is None:
             return function(*args, **kwargs)
         if is_floating and entries <= FEW_ENTRIES:
@@ -47,8 +48,3 @@ def delegated(function: F) -> F:
         return call_with_care(backend, args, kwargs, entries > FEW_ENTRIES)
 
     return cast(F, wrapper)
-
-
-def _is_floating(backend: Backend, x: Array) -> bool:
-    xp = backend.xp
-    return x.dtype in (xp.float64, xp.float32, xp.complex128, xp.complex64)

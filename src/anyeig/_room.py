@@ -1,36 +1,48 @@
 """Refuse a dense request that cannot fit in memory, before any of its work."""
 
 import math
+from typing import Any
 
-from anyeig._backend import Array, Backend, backend_of
+from anyeig._backend import Array, Backend
 from anyeig._errors import check_room
 from anyeig._inputs import batch_shape
 
 FEW_ENTRIES = 2**21  # a request with no more is not worth measuring
 
+_BATCHED = ("p", "k", "n_electrons", "fermi_level", "kt")  # these multiply results, not solves
+# Stacks of matrices that a function holds at once: for each solve, and for each result.
+_STACKS = {
+    "eigvalsh": (0, 0),
+    **dict.fromkeys(("eigh", "eighb", "eigh_vjp", "factorize"), (1, 0)),
+    "density_matrix": (1, 2),
+}
 
-def check_dense_room(backend: Backend, matrices: list[Array], mask: Array, vectors: bool) -> None:
-    """Count the results, and one matrix to work in: the least that any route needs."""
+
+def check_dense_room(
+    backend: Backend, function: str, matrices: list[Array], given: dict[str, Any]
+) -> None:
+    """Count the least that any route needs, so that no request that fits is refused."""
     xp, like = backend.xp, matrices[0]
-    if any(backend_of(x) is not backend or x.ndim < 2 for x in matrices):
+    if like.ndim < 2 or like.shape[-1] != like.shape[-2]:
         return  # the call itself says what is wrong
-    if like.shape[-1] != like.shape[-2] or not backend.is_readable(like):
-        return
-    batches = {f"matrix {i + 1}": tuple(x.shape[:-2]) for i, x in enumerate(matrices)}
+    batches = {f"matrix {i}": x.shape[:-2] for i, x in enumerate(matrices)}
     try:
-        count = math.prod(batch_shape(**batches, mask=getattr(mask, "shape", ())[:-1]))
+        solved = batch_shape(**batches, mask=getattr(given.get("mask"), "shape", ())[:-1])
+        batch = batch_shape(a=solved, **{x: getattr(given.get(x), "shape", ()) for x in _BATCHED})
     except ValueError:
         return
-    n, is_complex = like.shape[-1], xp.isdtype(like.dtype, "complex floating")
+    n, solves, count = like.shape[-1], math.prod(solved), math.prod(batch)
+    is_complex = xp.isdtype(like.dtype, "complex floating")
     is_floating = is_complex or xp.isdtype(like.dtype, "real floating")
-    width = max(xp.finfo(like.dtype).bits // 8, 4) if is_floating else 8
-    # Input that is not in a working precision is copied whole.
-    is_copied = not is_floating or xp.finfo(like.dtype).bits < 32
-    squares = (count if vectors or is_copied else 0) + min(count, 1)
+    bits = xp.finfo(like.dtype).bits if is_floating else 0
+    is_copied = bits < 32 or math.prod(like.shape[:-2]) < solves  # converted, or broadcast
+    per_solve, per_result = _STACKS.get(function, (1, 1))
+    scratch = min(solves, 1) * (1 + per_solve)
+    squares = max(per_solve, is_copied) * solves + per_result * count + scratch
     check_room(
         backend,
         like,
-        width * (count * n + (1 + is_complex) * squares * n * n),
-        f"solving {count:,} {'matrix' if count == 1 else 'matrices'} of order {n:,}",
+        max(bits // 8, 4) * (solves * n + (1 + is_complex) * squares * n * n),
+        f"{function} for {count:,} {'matrix' if count == 1 else 'matrices'} of order {n:,}",
         "For a few pairs, use partial_eigh." if count == 1 else "Solve the batch in parts.",
     )

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from anyeig._delegate import delegated
 from anyeig._explicit import eigh_vjp
 from anyeig._functions.matrix_function import matrix_function_vjp
+from anyeig._integers import exceeds_single
 from anyeig_backends.jax import facts, host
 from anyeig_backends.numpy import SOLVED_AS_GIVEN
 
@@ -17,13 +19,15 @@ _Option = str | int | float | np.number
 _RETURNS_A_PULLBACK = (eigh_vjp.__name__, matrix_function_vjp.__name__)
 # Numbers that change from call to call, and must not each cost a compilation.
 _VARYING = ("n_electrons", "fermi_level", "kt")
+# NumPy solves large integers in double even without x64, and JAX then rounds the results.
+_public = functools.cache(delegated)
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Implement `Backend.call`."""
     has_pullback = function.__name__ in _RETURNS_A_PULLBACK
     if _suits_numpy(args, kwargs):
-        result = host.run(function, args, kwargs)
+        result = host.run(_public(function), args, kwargs)
         if has_pullback:
             return _with_pullback(result[0], result[1], lambda: function(*args, **kwargs))
         return result
@@ -60,6 +64,10 @@ def _is_sharded(x: jax.Array) -> bool:
     return len(x.devices()) > 1
 
 
+def _has_large_integers(x: jax.Array) -> bool:
+    return x.dtype.kind in "iu" and bool(exceeds_single(jax.numpy, x).any())
+
+
 def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Tell whether NumPy can view the arrays, and would accept and return what JAX does."""
     arrays, others = _sort_leaves(args, kwargs)
@@ -67,9 +75,8 @@ def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     first = arrays[0]
     return (
-        # NumPy solves integers in double even without x64, and JAX then rounds the results.
-        (first.dtype in SOLVED_AS_GIVEN or first.dtype.kind in "iu")
-        and facts.is_on_cpu(first)
+        facts.is_on_cpu(first)
+        and (first.dtype in SOLVED_AS_GIVEN or any(map(_has_large_integers, arrays)))
         and all(x.device == first.device and x.dtype.isbuiltin == 1 for x in arrays)
         and all(isinstance(x, _Option | list) or callable(x) for x in others)
     )
