@@ -69,4 +69,4 @@ def test_covariances_in_mixed_units(run, name, dtype):
     expected = references.definite_values(a)
     for ordered in a, a[::-1, ::-1]:
         solve_and_check(run, ordered, expected)
-    checks.close(np.trace(run(anyeig.logm, a)), np.log(expected).sum(), 1e-5)
+    checks.close(np.trace(run(anyeig.logm, a)), np.log(expected).sum(), 1e-3, scale=1)

@@ -33,18 +33,21 @@ def delegated(function: F) -> F:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        backend, entries, is_floating = None, 1, True
+        backend, first, entries, may_round = None, (), 1, False
         for x in (*args, *kwargs.values()) if kwargs else args:
             x = getattr(x, "b", x)  # a Metric belongs to the library of its b
             if hasattr(x, "shape") and (own := backend_of(x)) is not None:
-                backend, xp = backend or own, own.xp
-                is_floating &= x.dtype in (xp.float64, xp.float32, xp.complex128, xp.complex64)
-                # A bound, however the operands broadcast. A trace may have symbols for sizes.
-                entries *= math.prod(x.shape) if own.is_readable(x) else 0
+                backend, xp, shape = backend or own, own.xp, x.shape
+                plain = xp.float64, xp.float32, xp.complex128, xp.complex64, xp.bool
+                may_round = may_round or x.dtype not in plain
+                # A quick estimate: operands that match the first do not broadcast it. Under a
+                # trace, sizes may be symbols.
+                if own.is_readable(x) and shape not in (first[: len(shape)], first[-2:]):
+                    first, entries = first or shape, entries * math.prod(shape)
         if backend is None:
             return function(*args, **kwargs)
-        if is_floating and entries <= FEW_ENTRIES:
-            return backend.call(function, args, kwargs)
-        return call_with_care(backend, args, kwargs, entries > FEW_ENTRIES)
+        if may_round or entries > FEW_ENTRIES:
+            return call_with_care(backend, args, kwargs, entries > FEW_ENTRIES)
+        return backend.call(function, args, kwargs)
 
     return cast(F, wrapper)
