@@ -18,6 +18,7 @@ from anyeig_backends.cpu.kernels.simd import (
     as_grid,
     as_real,
     gather,
+    get_lane,
     lane_count,
     prefetch,
     rows_from,
@@ -77,27 +78,14 @@ def begin_group(
 
 
 @step
-def pick_flagged(
-    first: int,
-    stop: int,
-    width: int,
-    integers: Any,
-    schedule: Any,
-    sizes: Any,
-    order: int,
-    flags: Any,
-    flag: int,
-) -> tuple[int, int]:
-    """List up to `width` matrices that have a flag. Return their count, and where to go on."""
-    count = 0
-    while first < stop and count < width:
-        member = schedule[first] if len(sizes) else first
-        if flags[member] & flag:
-            integers[PICKED, count] = member
-            integers[PICKED_SIZES, count] = sizes[first] if len(sizes) else order
+def pick(integers: Any, count: int, chosen: int, sizes: Line, length: int) -> int:
+    """Add to a list of `count` matrices the members whose bits are set. Return its new length."""
+    for lane in range(length):
+        if chosen >> lane & 1:
+            integers[PICKED, count] = integers[MEMBERS, lane]
+            integers[PICKED_SIZES, count] = get_lane(sizes, 0, lane)
             count += 1
-        first += 1
-    return count, first
+    return count
 
 
 @step

@@ -25,7 +25,7 @@ from anyeig_backends.cpu.kernels.groups import (
     clear_padding,
     load,
     load_diagonal,
-    pick_flagged,
+    pick,
 )
 from anyeig_backends.cpu.kernels.phase import fix_phase
 from anyeig_backends.cpu.kernels.products import (
@@ -182,29 +182,14 @@ def store_pairs(
 
 @step
 def solve_graded(
-    start: int,
-    stop: int,
-    memory: Any,
-    integers: Any,
-    schedule: Any,
-    sizes: Any,
-    a: Any,
-    limit: float,
-    w: Any,
-    v: Any,
-    flags: Any,
+    count: int, memory: Any, integers: Any, a: Any, limit: float, w: Any, v: Any, flags: Any
 ) -> None:
-    """Solve the flagged standard problems again. They fill groups of their own, so that a rare one
+    """Solve the picked standard problems again. They fill groups of their own, so that a rare one
     does not slow its neighbours."""
-    members, width, order = integers[MEMBERS], lane_count(as_grid(memory, 0)), w.shape[1]
-    while start < stop:
-        count, start = pick_flagged(
-            start, stop, width, integers, schedule, sizes, order, flags, ILL_CONDITIONED
-        )
-        if count == 0 or integers[PICKED_SIZES, 0] > LARGEST_BY_JACOBI:
-            continue
+    members, width = integers[MEMBERS], lane_count(as_grid(memory, 0))
+    for first in range(0, count, width):
         lines, n, smallest, own = begin_group(
-            0, count, memory, integers, integers[PICKED], integers[PICKED_SIZES], order
+            first, count, memory, integers, integers[PICKED], integers[PICKED_SIZES], w.shape[1]
         )
         d, e, c = as_real(lines[0]), as_real(lines[1]), rows_from(lines, _LINES)
         z = rows_from(c, n)
@@ -221,9 +206,9 @@ def solve_graded(
                 doubtful |= fix_phase(z[i], n)
         rank_values(d, n, own, e)
         store_pairs(d, z, e, n, members, integers[STARTS], w, v)
-        for lane in range(count):
-            if not bits_of(doubtful) >> lane & 1:
-                flags[members[lane]] -= ILL_CONDITIONED
+        for lane in range(min(width, count - first)):
+            if bits_of(doubtful) >> lane & 1:
+                flags[members[lane]] |= ILL_CONDITIONED
 
 
 @kernel
@@ -253,7 +238,7 @@ def solve_groups(
     """
     members, width, vectors = integers[MEMBERS], lane_count(as_grid(memory, 0)), v.size > 0
     norm = condition = full_like(as_real(as_grid(memory, 0))[0, 0], 0.0)
-    balance, has_graded = norm + 1.0, False
+    balance, picked = norm + 1.0, np.int64(0)
     for first in range(start, stop, width):
         lines, n, smallest, own = begin_group(
             first, stop, memory, integers, schedule, sizes, w.shape[1]
@@ -330,12 +315,16 @@ def solve_groups(
                 load_diagonal(e, b, integers, n)
                 to_unit_metric(c, e, n, own)
             graded &= has_small_row(c, n, grading_limit, e)
-            has_graded |= bits_of(graded) != 0 and n <= LARGEST_BY_JACOBI
-            inexact |= graded
+            if metric is None and n <= LARGEST_BY_JACOBI:
+                e[0], length = own, min(width, stop - first)
+                picked = pick(integers, picked, bits_of(graded & ~unsolved), e, length)
+            else:
+                inexact |= graded
         if bits_of(asymmetric | inexact | unsolved):
             doubts = where(asymmetric, ASYMMETRIC, 0) + where(inexact, ILL_CONDITIONED, 0)
             e[0] = where(unsolved, UNSOLVED, doubts)
             for lane in range(min(width, stop - first)):
                 flags[members[lane]] = get_lane(e, 0, lane)
-    if metric is None and has_graded:
-        solve_graded(start, stop, memory, integers, schedule, sizes, a, spread_limit, w, v, flags)
+        if metric is None and (picked >= width or first + width >= stop):
+            solve_graded(picked, memory, integers, a, spread_limit, w, v, flags)
+            picked = 0
