@@ -147,7 +147,7 @@ def test_the_occupied_projector(name, scheme, dtype, limit, copies):
 
 def test_the_warning_at_a_tie_comes_from_the_backward_pass():
     (a,) = leaves(4 * np.eye(3))
-    w, v = anyeig.eigh(a)
+    w, v = anyeig.eigh(a, factor=1e-12)
     loss = (torch.tensor(families.C) * ((v * w.sqrt()) @ v.mT)).sum()
     with pytest.warns(anyeig.TiedEigenvaluesWarning, match="matrix_function") as caught:
         loss.backward()
@@ -155,11 +155,32 @@ def test_the_warning_at_a_tie_comes_from_the_backward_pass():
     assert a.grad.isfinite().all()
 
 
-def test_split_moves_values_only_while_a_derivative_is_recorded():
+@pytest.mark.parametrize("options", [{}, {"broadening": "split", "factor": 1e-9}])
+def test_values_move_only_while_a_derivative_is_recorded(options):
+    def gaps(a):
+        return anyeig.eigh(a, **options).eigenvalues.diff()
+
     (a,) = leaves(np.eye(3))
-    assert anyeig.eigh(a, broadening="split").eigenvalues.diff().min() > 0
+    assert gaps(a).min() > 0
     with torch.no_grad():
-        assert anyeig.eigh(a, broadening="split").eigenvalues.diff().max() == 0
+        assert not gaps(a).any()
+    assert not torch.vmap(gaps)(a.detach()[None]).any()
+    assert not torch.compile(gaps, fullgraph=True, backend="aot_eager")(a.detach()).any()
+
+
+def test_jvp_by_two_backward_passes():
+    def lowest(a):
+        v = anyeig.eigh(a).eigenvectors[:, :1]
+        return v @ v.mT
+
+    a, direction = torch.diag(torch.tensor([1, 1.005, 5])), torch.zeros(3, 3)
+    direction[0, 1] = direction[1, 0] = 1
+    found = torch.autograd.functional.jvp(lowest, a, direction)[1]
+    checks.close(found.numpy(), -200 * direction.numpy(), 1e-4)
+    curvature = torch.autograd.functional.hessian(
+        lambda t: (lowest(a + t * direction) - lowest(a)).square().sum(), torch.tensor(0.0)
+    )
+    checks.close(curvature.numpy(), 1.6e5, 1e-3)
 
 
 def test_inference_mode_and_results_that_are_changed_in_place():

@@ -68,15 +68,16 @@ def test_the_gradient_check_of_the_kit(target, dtype):
     solver.check_gradient(anyeig.eigh, target, dtype, pullback=pullback)
 
 
-@either_broadening
-def test_an_unrelated_tie_does_no_harm(target, dtype, broadening):
+@pytest.mark.parametrize(
+    "options", [{}, {"factor": 1e-12}, {"broadening": "lorn", "factor": 1e-12}]
+)
+def test_an_unrelated_tie_does_no_harm(target, dtype, options):
     a, expected = np.diag([2, 2, 5]).astype(dtype), np.zeros((3, 3))
     expected[:2, 2] = expected[2, :2] = C[:2, 2] / 3
-    checks.close(
-        pull(target, a, None, on_columns(C, [0, 0, 1]), broadening=broadening)[0],
-        expected,
-        1e-6 if dtype.char in "fF" else 1e-11,
-    )
+    # The default rule sets the tie a step apart.
+    step = 0 if options else np.finfo(dtype).eps ** 0.75
+    found = pull(target, a, None, on_columns(C, [0, 0, 1]), **options)[0]
+    checks.close(found, expected, max(1e-6 if dtype.char in "fF" else 1e-11, step))
 
 
 @either_broadening
@@ -177,7 +178,7 @@ def test_bad_directions(target):
         pull(target, C, None, lambda w, v: (None, 1j * v))
 
 
-def test_split_is_right_where_broadening_is_not(target, double, rng):
+def test_split_at_a_tie(target, double, rng):
     a = np.stack([4 * np.eye(3), families.with_spectrum(rng, [4, 4, 4], double)]).astype(double)
     cotangents = recomposed(C, np.sqrt, lambda w: 0.5 / np.sqrt(w))
     a_bar, _ = pull(target, a, None, cotangents, broadening="split")
@@ -193,16 +194,22 @@ def test_split_moves_only_ties_and_keeps_their_mean(target):
 
 
 @pytest.mark.parametrize("count", [1, 200])
-def test_the_warning_at_a_tie(target, dtype, rng, count):
+def test_a_factor_warns_at_a_tie(target, dtype, rng, count):
     if target.name not in ("numpy", "torch"):
         pytest.skip("warns only where values are free to read")
     a = families.with_spectrum(rng, np.tile([2, 2, 5], (count, 1)), dtype)
     for cotangents in on_columns(C, [1, 0, 0]), recomposed(C, np.sin, np.cos):
-        with pytest.warns(anyeig.TiedEigenvaluesWarning, match="matrix_function.*split") as caught:
-            pull(target, a, None, cotangents)
+        with pytest.warns(anyeig.TiedEigenvaluesWarning, match="factor.*matrix_function") as caught:
+            pull(target, a, None, cotangents, factor=1e-6)
         assert len(caught) == 1
     with warnings.catch_warnings(action="error"):
-        pull(target, a, None, on_columns(C, [1, 1, 0]))
-        pull(target, a, None, on_columns(C, [0, 0, 1]))
-        pull(target, a, None, lambda w, v: (np.cos(w), None))
-        pull(target, a, None, recomposed(C, np.sin, np.cos), broadening="split")
+        pull(target, a, None, on_columns(C, [1, 1, 0]), factor=1e-6)
+        pull(target, a, None, on_columns(C, [0, 0, 1]), factor=1e-6)
+        pull(target, a, None, lambda w, v: (np.cos(w), None), factor=1e-6)
+        # A closed shell with smearing: the tails of the occupations have slopes, but tiny ones.
+        filled = recomposed(
+            C, lambda w: 1 - np.tanh(9 * (w - 3.5)), lambda w: -9 / np.cosh(9 * (w - 3.5)) ** 2
+        )
+        pull(target, a, None, filled, factor=1e-6)
+        pull(target, a, None, recomposed(C, np.sin, np.cos))
+        pull(target, a, None, on_columns(C, [1, 0, 0]))

@@ -263,7 +263,8 @@ def settle(
     served = is_pair & close & (unclear | (is_parted & is_pulled) | (gaps == 0))
 
     near = served | own
-    model, fits = _one_function(xp, near, w_bar, g, pull, whole)
+    span = xp.max(select(xp, near, distance), axis=-1) / select(xp, w != 0, xp.abs(w), 1.0)
+    model, fits = _one_function(xp, near, span[..., None], w_bar, g, pull, whole)
     spread = _over(xp, near, w_bar, xp.max, -xp.inf) - _over(xp, near, w_bar, xp.min, xp.inf)
     spread, fits = xp.maximum(*pairs(spread)), xp.logical_and(*pairs(fits))
     # In a generic basis a block's other entries are about as large as the spread of its diagonal.
@@ -290,11 +291,12 @@ def settle(
 
 
 def _one_function(
-    xp: Any, near: Array, w_bar: Array, g: Array, pull: Array, whole: Array
+    xp: Any, near: Array, span: Array, w_bar: Array, g: Array, pull: Array, whole: Array
 ) -> tuple[Array, Array]:
     """Fit w̄ = ρ·Gᵢᵢ/2 + κ around each value. Return the T that follows, and where it fits.
 
     For the loss ⟨C, f(A)⟩, Gᵢⱼ = 2 cᵢⱼ fⱼ and w̄ᵢ = cᵢᵢ f′ᵢ, while Tᵢⱼ = cᵢⱼ (f′ᵢ + f′ⱼ)/2.
+    `span` is the distance to the farthest value that is `near`, relative to each value.
     """
     eps = epsilon(xp, g)
     unit = _over(xp, near, pull, xp.max, 0.0)
@@ -304,13 +306,14 @@ def _one_function(
     y = select(xp, near, w_bar[..., None, :])
     count = xp.sum(xp.astype(near, x.dtype), axis=-1, keepdims=True)
     floor = eps**0.8  # the square of an x that is too small to divide by
+    drift = xp.clip(xp.clip(256 * span, max=1e-4), min=eps**0.4)  # of ρ, which is not to pass for κ
 
     def mean(z: Array) -> Array:
         return xp.sum(z, axis=-1, keepdims=True) / count
 
     def fit(x: Array, y: Array) -> tuple[Array, Array]:
         slope = mean(x * y) / xp.clip(mean(x * x), min=floor)
-        allowed = eps**0.4 * xp.max(xp.abs(y), axis=-1, keepdims=True) + negligible(whole, eps)
+        allowed = drift * xp.max(xp.abs(y), axis=-1, keepdims=True) + negligible(whole, eps)
         return slope, xp.max(xp.abs(y - slope * x), axis=-1, keepdims=True) <= allowed
 
     slope, fits = fit(x, y)
