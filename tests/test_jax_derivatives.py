@@ -126,3 +126,28 @@ def test_a_solve_that_dropped_its_vectors_can_still_be_differentiated():
         return jax.value_and_grad(squares)(t)[0]
 
     assert float(jax.jit(jax.grad(loss))(1.0)) == pytest.approx(2 * np.sum(C * C), 1e-12)
+
+
+def by_hand(a):
+    w, v = anyeig.eigh(a)
+    return (v * jnp.log(w)) @ v.conj().T
+
+
+def test_the_pullback_of_eigh_can_be_transposed():
+    """Iterative solvers do that to the map that implicit differentiation gives them."""
+    a, direction = np.eye(4) + 0.1 * hermitian(0), hermitian(1)
+    pullback = jax.vjp(by_hand, a)[1]
+    (found,) = jax.linear_transpose(lambda c: pullback(c)[0], a)(direction)
+    np.testing.assert_allclose(found, jax.jvp(anyeig.logm, [a], [direction])[1], atol=1e-10)
+
+
+def test_tied_values_move_only_under_a_derivative():
+    def gaps(a):
+        return jnp.diff(anyeig.eigh(a).eigenvalues)
+
+    a = 4 * jnp.eye(3)
+    assert not jax.jit(gaps)(a).any()
+    assert not jax.vmap(gaps)(a[None]).any()
+    assert jax.vjp(jax.jit(gaps), a)[0].all()
+    found = jax.grad(lambda a: jnp.sum(C * jax.jit(by_hand)(a)))(a)
+    np.testing.assert_allclose(found, C / 4, rtol=1e-8)

@@ -152,8 +152,8 @@ def test_values_move_little_and_only_for_a_derivative(target, dtype):
 # Under the library's own autodiff
 
 
-def recompose(target, v, values):
-    return (v * values[..., None, :]) @ target.xp.conj(v).mT
+def recompose(v, values):
+    return (v * values[..., None, :]) @ v.conj().mT
 
 
 def refused_or_nan(derivative):
@@ -169,7 +169,7 @@ def refused_or_nan(derivative):
 def test_the_square_root_at_four_times_the_identity(target, dtype):
     def loss(a):
         w, v = anyeig.eigh(a)
-        return target.xp.sum(target.xp.real(recompose(target, v, target.xp.sqrt(w))))
+        return target.xp.sum(target.xp.real(recompose(v, target.xp.sqrt(w))))
 
     (found,) = autodiff.gradients(target, loss, 4 * np.eye(3, dtype=dtype))
     checks.close(found, np.full((3, 3), 0.25), limit_of(dtype))
@@ -217,7 +217,7 @@ def test_a_second_derivative_through_a_smeared_tie_is_refused(target, rng, broad
 
     def loss(t):
         w, v = anyeig.eigh(*autodiff.moved(target, t, [a], [direction]), broadening=broadening)
-        return autodiff.inner(target, c, recompose(target, v, target.xp.tanh(1.1 - w)))
+        return autodiff.inner(target, c, recompose(v, target.xp.tanh(1.1 - w)))
 
     def slope(t):
         return target.xp.sum(autodiff.transforms(target).grad(loss)(t))
@@ -241,7 +241,7 @@ def test_vmap_over_ties(target, double, rng):
 
     def loss(a):
         w, v = anyeig.eigh(a)
-        return autodiff.inner(target, C, recompose(target, v, target.xp.log(w)))
+        return autodiff.inner(target, C, recompose(v, target.xp.log(w)))
 
     module, expected = autodiff.transforms(target), exactly(C, "log", a)
     found = target.numpy(module.vmap(module.grad(loss))(target.array(a)))

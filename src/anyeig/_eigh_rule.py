@@ -230,10 +230,8 @@ def settled_change(
 ) -> tuple[Array, Array]:
     """Return diag(w̄) + F ∘ G by the default rule, and T."""
     xp, w_bar = backend.xp, backend.xp.zeros_like(w) if w_bar is None else w_bar
-    pull = xp.sum(xp.abs(backend.detach(v)) * xp.abs(backend.detach(v_bar)), axis=-2)
-    turn, replaced, refused = backend.apply(
-        _ties.Settle(may_wait), *map(backend.detach, (w, links, real, w_bar, g, pull))
-    )
+    pull = xp.sum(xp.abs(v) * xp.abs(v_bar), axis=-2)
+    turn, replaced, refused = backend.apply(_ties.Settle(may_wait), w, links, real, w_bar, g, pull)
     w_i, w_j = pairs(w)
     divides = (w_i != w_j) & (replaced == 0)
     divides = divides if real is None else divides & xp.logical_and(*pairs(real))

@@ -36,7 +36,14 @@ APART, PARTED, BLURRED = range(3)
 # Which derivative of a matrix is the first to be refused.
 NONE, SECOND, FIRST = range(3)
 
-_FULL_STEPS = 32  # a wider group shares this many steps among its members
+
+def step_of(eps: float) -> float:
+    """Return how far apart tied values are set, relative to their size.
+
+    A gradient is off by the step, and a second derivative by eps over it. Double precision has the
+    room for a longer one, which takes coronene's density from 4e-3 to 3e-4.
+    """
+    return eps**0.75 * (4.0 if eps < 1e-10 else 1.0)
 
 
 def are_close(gap: Array, radius: Array, eps: float) -> Array:
@@ -66,7 +73,7 @@ def may_tie(xp: Any, w: Array, mask: Array | None) -> Array:
     """Mark, from the values alone, the matrices in which `link` may find a tie."""
     eps, n = epsilon(xp, w), w.shape[-1]
     radius = xp.max(xp.abs(w), axis=-1, keepdims=True)
-    near = w[..., 1:] - w[..., :-1] <= (2 * eps**0.75 + 16 * math.sqrt(n) * eps) * radius
+    near = w[..., 1:] - w[..., :-1] <= (2 * step_of(eps) + 16 * math.sqrt(n) * eps) * radius
     return xp.any(near if mask is None else near & real_pairs(xp, mask)[..., 1:], axis=-1)
 
 
@@ -128,13 +135,14 @@ def _part(
     noise = 8 * inherent + 2 * error
     if not moves:
         return w, v, link(xp, w, noise, is_real=is_real)
-    size = _sizes(xp, w, noise, is_real)
-    step = epsilon(xp, w) ** 0.75 * xp.minimum(size[..., 1:], size[..., :-1])
+    size, eps = _sizes(xp, w, noise, is_real), epsilon(xp, w)
+    step = step_of(eps) * xp.minimum(size[..., 1:], size[..., :-1])
     gaps = w[..., 1:] - w[..., :-1]
     if is_real is not None:
         gaps = select(xp, is_real[..., 1:], gaps, xp.inf)
     members = xp.sum(xp.astype(same_group(xp, gaps <= 2 * step), w.dtype), axis=-1)
-    short_step = step * xp.clip(_FULL_STEPS / members[..., 1:], max=1.0)
+    widest = 32 * eps**0.75 / step_of(eps)  # a group of more members shares this many steps
+    short_step = step * xp.clip(widest / members[..., 1:], max=1.0)
     moved = w + _shifts(xp, short_step - gaps)
     # The zero matrix has no size to keep, and stays semidefinite.
     is_zero = xp.all(w == 0, axis=-1, keepdims=True)
@@ -255,9 +263,14 @@ def settle(
     far = select(xp, ~close, xp.abs(direct) + blur * eps**-0.5)
     whole = xp.maximum(_largest(xp, far), _largest(xp, xp.abs(w_bar[..., None, :])))
 
+    unit = select(xp, whole > 0, whole, 1.0)
+    on_values = _squares(xp, w_bar[..., None, :], unit)
+    norm = unit * xp.sqrt(_squares(xp, far, unit) + on_values)[..., None, None]
+
     # A second derivative divides the noise by the gap once more.
     again = xp.clip(eps**0.4 * xp.abs(w[..., None] * inverse), min=1.0)
-    unclear = is_unclear(rounding * xp.maximum(again, adjoint(xp, again)), gaps, whole, n, eps)
+    again = rounding * xp.maximum(again, adjoint(xp, again))
+    unclear = is_unclear(again, gaps, xp.maximum(norm, xp.abs(direct)), n, eps)
     is_pulled = xp.logical_or(*pairs(xp.any(g != 0, axis=-2)))
     is_parted = same_group(xp, links == PARTED)
     served = is_pair & close & (unclear | (is_parted & is_pulled) | (gaps == 0))
@@ -279,8 +292,7 @@ def settle(
     is_clear = (gaps != 0) & (is_clear | (xp.abs(twist) > noise))
     turn = select(xp, ~has_none, xp.where(modelled, model, select(xp, is_clear | ~served, direct)))
     doubt = select(xp, served & ~modelled & ~has_none, xp.minimum(blur, spread))
-    unit = select(xp, whole > 0, whole, 1.0)
-    size = _squares(xp, select(xp, is_pair, turn), unit) + _squares(xp, w_bar[..., None, :], unit)
+    size = _squares(xp, select(xp, is_pair, turn), unit) + on_values
     first = _squares(xp, doubt, unit) > (1e-4 if eps < 1e-10 else 1e-2) * xp.clip(size, min=1.0)
     matters = xp.maximum(xp.abs(turn), spread) > eps**0.4 * whole
     second = xp.any(served & ~has_none & matters, axis=(-2, -1))

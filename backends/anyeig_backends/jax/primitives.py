@@ -3,7 +3,8 @@
 `forward_p` is the rule, and its derivative is `tangent_p`: a linear map that evaluates by
 `rule.jvp` and transposes by `rule.vjp`. They are primitives because JAX inlines a `custom_jvp`
 wherever it splits known from unknown inputs: inside another rule in reverse mode, and in the body
-of a scan. A second derivative then comes out wrong, silently.
+of a scan. A second derivative then comes out wrong, silently. `cotangent_p` is the pullback of
+`eigh`, which inspects its cotangents, so that JAX could not transpose it back by itself.
 """
 
 import functools
@@ -35,6 +36,7 @@ class Bound(NamedTuple):
     inputs: Slots
     outputs: Slots
     tangents: Slots = ()
+    cotangents: Slots = ()
     recorded: Rule | None = None  # what takes the rule's place once it is differentiated
 
 
@@ -250,40 +252,77 @@ def _tangent_jvp(primals: Arrays, tangents: Arrays, *, bound: Bound, specs: Arra
     results = tangent_p.bind(*primals, bound=bound, specs=specs)
     n_point = sum(bound.inputs + bound.outputs)
     linear = _push(bound, primals[:n_point], _spread(bound.tangents, tangents[n_point:]), results)
-    moving = [i for i in range(n_point) if _nonzero(tangents[i]) is not None]
-    if not moving:
+    if not _present(tuple(map(_nonzero, tangents[:n_point]))):
         return results, linear
+    evaluate = functools.partial(_tangent, bound=bound, specs=specs)
+    curved = _differentiate(evaluate, primals, tangents[:n_point])[1]
+    return results, list(map(ad.add_tangents, linear, curved))
+
+
+def _differentiate(evaluate: Callable[..., Any], primals: Arrays, tangents: Arrays) -> Any:
+    """Return the jvp along the tangents of the first few primals."""
+    moving = [i for i, x in enumerate(tangents) if _nonzero(x) is not None]
 
     def at(*point: Array) -> list[Array]:
         moved = dict(zip(moving, point, strict=True))
-        return _tangent(*(moved.get(i, x) for i, x in enumerate(primals)), bound=bound, specs=specs)
+        return evaluate(*(moved.get(i, x) for i, x in enumerate(primals)))
 
-    _, curved = jax.jvp(at, [primals[i] for i in moving], [tangents[i] for i in moving])
-    return results, list(map(ad.add_tangents, linear, _vary_alike((*curved, primals[0]))))
+    both = jax.jvp(at, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return [list(_vary_alike((*x, primals[0]))[:-1]) for x in both]
 
 
 def _transpose(cotangents: Arrays, *arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
     inputs, outputs, tangents = _split(bound, arrays)
-    # JAX's complex cotangents are the conjugates of those that the rules use.
-    cotangents = tuple(x if x is None else jnp.conj(x) for x in map(_nonzero, cotangents))
+    cotangents = _spread(_varying(outputs), tuple(map(_nonzero, cotangents)))
+    wanted = tuple(x.aval if ad.is_undefined_primal(x) else None for x in tangents)
+    pull = cotangent_p.bind if isinstance(bound.rule, EighRule) else _cotangent
+    results = pull(
+        *_present(inputs + outputs + cotangents),
+        bound=bound._replace(tangents=_slots(wanted), cotangents=_slots(cotangents)),
+        specs=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _present(wanted)),
+    )
+    results = _chosen(bound.tangents, _spread(_slots(wanted), results))
+    return [*[None] * sum(bound.inputs + bound.outputs), *results]
+
+
+def _cotangent(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
+    inputs, outputs, cotangents = _split(bound._replace(tangents=bound.cotangents), arrays)
     with bound.backend.exact_arithmetic():
-        results = bound.rule.vjp(
-            bound.backend, inputs, outputs, _spread(_varying(outputs), cotangents)
-        )
-    wanted = [
-        _sum_to(x, tangent.aval) if x is not None and ad.is_undefined_primal(tangent) else None
-        for x, tangent in zip(results, tangents, strict=True)
+        results = bound.rule.vjp(bound.backend, inputs, outputs, _conjugates(cotangents))
+    results = tuple(map(_sum_to, _conjugates(_chosen(bound.tangents, results)), specs))
+    return list(_vary_alike((*results, arrays[0]))[:-1])
+
+
+def _cotangent_jvp(primals: Arrays, tangents: Arrays, **parameters: Any) -> Any:
+    return _differentiate(functools.partial(_cotangent, **parameters), primals, tangents)
+
+
+def _transpose_back(tangents: Arrays, *arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
+    n_point = sum(bound.inputs + bound.outputs)
+    point, outputs = arrays[:n_point], arrays[sum(bound.inputs) : n_point]
+    batch = specs[0].shape[:-2]  # vmap leaves the point's own batch axis at 1
+    like = [jax.ShapeDtypeStruct(batch + x.shape[len(batch) :], x.dtype) for x in outputs]
+    results = _spread(bound.outputs, _push(bound, point, _spread(bound.tangents, tangents), like))
+    return [None] * n_point + [
+        _sum_to(_nonzero(x), given.aval) if ad.is_undefined_primal(given) else None
+        for x, given in zip(_chosen(bound.cotangents, results), arrays[n_point:], strict=True)
     ]
-    return [*[None] * sum(bound.inputs + bound.outputs), *_chosen(bound.tangents, wanted)]
+
+
+def _conjugates(arrays: Arrays) -> Arrays:
+    """Convert between JAX's complex cotangents and those that the rules use."""
+    return tuple(x if x is None else jnp.conj(x) for x in arrays)
 
 
 def _sum_to(x: Array, like: Any) -> Array:
-    axes = tuple(axis for axis, size in enumerate(like.shape) if size == 1 != x.shape[axis])
-    x = jnp.sum(x, axis=axes, keepdims=True)
-    return _fit(jnp.conj(x) if jnp.issubdtype(like.dtype, jnp.complexfloating) else x.real, like)
+    if x is not None:
+        axes = tuple(axis for axis, size in enumerate(like.shape) if size == 1 != x.shape[axis])
+        x = jnp.sum(x, axis=axes, keepdims=True)
+        x = x if jnp.issubdtype(like.dtype, jnp.complexfloating) else x.real
+    return _fit(x, like)
 
 
-# What both share
+# What they share
 
 
 def _primitive(name: str, evaluate: Callable[..., Any]) -> Primitive:
@@ -312,8 +351,11 @@ def _primitive(name: str, evaluate: Callable[..., Any]) -> Primitive:
 
 forward_p = _primitive("anyeig", _forward)
 tangent_p = _primitive("anyeig_tangent", _tangent)
+cotangent_p = _primitive("anyeig_cotangent", _cotangent)
 mlir.register_lowering(forward_p, _lower_on_cpu, platform="cpu")
 partial_eval.dce_rules[forward_p] = _drop_unused
 ad.primitive_jvps[forward_p] = _forward_jvp
 ad.primitive_jvps[tangent_p] = _tangent_jvp
+ad.primitive_jvps[cotangent_p] = _cotangent_jvp
 ad.primitive_transposes[tangent_p] = _transpose
+ad.primitive_transposes[cotangent_p] = _transpose_back
