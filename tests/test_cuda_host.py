@@ -246,5 +246,7 @@ def test_graded_matrices_with_b_and_padding(request, route, dtype, rng):
     request.getfixturevalue(route)
     a, b = families.graded(rng, 8, dtype, definite=False)[-2], families.metric(rng, (8,), dtype)
     expected = references.precise_values(a[:6, :6], b[:6, :6])
-    w, v = anyeig.eigh(a, b, mask=np.arange(8) < 6)
+    # Around the kernel, only a call that may raise looks at the status.
+    on_error = "raise" if route == "kernel" else "nan"
+    w, v = anyeig.eigh(a, b, mask=np.arange(8) < 6, on_error=on_error)
     checks.check_small_pairs(a[:6, :6], expected, w[:6], v[:6, :6], b[:6, :6])

@@ -1,4 +1,4 @@
-"""The GPU route calls no operator that would wait for a device. It runs here on CPU tensors."""
+"""Around the CUDA kernel, no operator would wait for a device. They run here on CPU tensors."""
 
 import numpy as np
 import pytest
@@ -33,6 +33,7 @@ class Waits(TorchDispatchMode):
 def _gpu_route(monkeypatch):
     monkeypatch.setattr(adapter.TorchBackend, "is_on_host", lambda self, x: False)
     monkeypatch.setattr(adapter.TorchGpu, "takes", lambda self, x: True)
+    monkeypatch.setattr(adapter.TorchBackend, "route", lambda *_: ("cuda", ""))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128])

@@ -14,7 +14,9 @@ def solve_and_check(run, a, expected, b=None):
     w, v = run(anyeig.eigh, *matrices)
     checks.check_small_pairs(a, expected, w, v, b)
     checks.check_phase(v)
-    checks.check_small_pairs(a, expected, run(anyeig.eigvalsh, *matrices))
+    # Around the CUDA kernel, only a call that may raise looks at the status.
+    on_error = "raise" if anyeig.explain(run.target.array(a)).route == "cuda" else "nan"
+    checks.check_small_pairs(a, expected, run(anyeig.eigvalsh, *matrices, on_error=on_error))
 
 
 @functools.cache
@@ -22,9 +24,7 @@ def small_problems(dtype, has_b):
     rng = np.random.default_rng(0)
     stack = families.graded(rng, 5, dtype, definite=False)
     b = families.metric(rng, (5,), dtype) if has_b else None
-    return [(a, references.precise_values(a, b), b) for a in stack[2::2] if has_b] or [
-        (a, references.precise_values(a), None) for a in stack
-    ]
+    return [(a, references.precise_values(a, b), b) for a in (stack[2::2] if has_b else stack)]
 
 
 @pytest.mark.sample

@@ -51,9 +51,9 @@ def eigh(
         True for real rows; the other rows and columns are padding, and are never read.
     scheme : {"chol", "lowd", "stable"}
         Reduce by Cholesky's factor of `b`, or by Löwdin's b^(1/2). A `Metric` brings its own.
-        Either turns to a slower, stable method for a matrix whose `b` is ill-conditioned. Where
-        that cannot be seen (a trace, or a GPU with `on_error="nan"`) the matrix gets NaN, unless
-        the scheme is "stable", which always runs that method too.
+        Either turns to a slower, stable method for a matrix that is graded, or whose `b` is
+        ill-conditioned. Where that cannot be seen (the CUDA kernel with `on_error="nan"`) the
+        matrix gets NaN, unless the scheme is "stable", which always runs that method too.
     broadening : {"cond", "lorn", "split", None}
         With a `factor`, the formula that stands in for 1/gap in derivatives. Without one, the
         first three share one rule, which is right at ties or refuses. None divides by every gap.

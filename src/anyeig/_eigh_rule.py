@@ -119,7 +119,10 @@ class EighRule(NamedTuple):
         """Solve ill-conditioned problems again, or give them NaN if they cannot be seen."""
         xp = backend.xp
         if self.scheme != "stable":
-            if not (backend.is_readable(w) if self.may_wait else backend.is_on_host(w)):
+            # A library's own routine waits for its device anyway.
+            if not backend.is_readable(w) or not (
+                self.may_wait or backend.is_on_host(w) or backend.route(a.shape, a)[0] == "linalg"
+            ):
                 inexact = status == ILL_CONDITIONED
                 return blank(xp, inexact, w), v if v is None else blank(xp, inexact, v), status
             if not (xp.max(status) if status.ndim else status):
