@@ -58,12 +58,12 @@ def test_vmap_at_a_tie():
     a, expected = tie()
     a = torch.stack([a, a]).requires_grad_()
     compiled(torch.vmap(top_vector_loss))(a).sum().backward()
-    checks.close(a.grad.numpy(), [expected, expected])
+    checks.close(a.grad.numpy(), [expected, expected], checks.TIE_STEP)
 
 
 def test_func_grad_keeps_the_rule():
     a, expected = tie()
-    checks.close(compiled(torch.func.grad(top_vector_loss))(a).numpy(), expected)
+    checks.close(compiled(torch.func.grad(top_vector_loss))(a).numpy(), expected, checks.TIE_STEP)
 
 
 def test_a_bad_matrix_gets_nan_at_any_batch_size():
@@ -81,7 +81,7 @@ def test_inductor():
     a, _ = tie()
     a.requires_grad_()
     compiled(lambda a: anyeig.eigvalsh(a).square().sum(), "inductor")(a).backward()
-    checks.close(a.grad.numpy(), 2 * a.numpy(force=True))
+    checks.close(a.grad.numpy(), 2 * a.numpy(force=True), checks.TIE_STEP)
 
 
 def test_the_first_run_of_a_complex_graph():

@@ -8,6 +8,7 @@ import numpy as np
 from anyeig_conformance.families import adjoint, pad
 
 RATIO_LIMIT = 20  # the lower of the two thresholds in LAPACK's own tests
+TIE_STEP = 7.3e-12  # by which a derivative sets tied doubles apart, relative to their size
 TIE_RATIO = 0.99173  # entries this near the largest modulus tie with it, in the phase rule
 
 

@@ -7,8 +7,6 @@ import anyeig
 from anyeig_conformance import autodiff, checks, datasets, families, references, solver
 from anyeig_conformance.families import C
 
-STEP = 7.3e-12  # by which tied values are set apart for a derivative, relative to their size
-
 
 @pytest.fixture(autouse=True)
 def _needs_autodiff(target):
@@ -99,8 +97,8 @@ def test_eigvalsh_at_a_tie(target, scheme):
 
     a = np.diag([2.0, 2, 5])
     a_bar, b_bar = autodiff.gradients(target, loss, a, np.eye(3))
-    checks.close(a_bar, 2 * a, STEP)
-    checks.close(b_bar, -2 * a @ a, STEP)
+    checks.close(a_bar, 2 * a, checks.TIE_STEP)
+    checks.close(b_bar, -2 * a @ a, checks.TIE_STEP)
 
 
 @pytest.mark.sample
@@ -111,7 +109,9 @@ def test_an_unrelated_tie_does_no_harm(target):
 
     expected = np.zeros((3, 3))
     expected[:2, 2] = expected[2, :2] = C[:2, 2] / 3
-    checks.close(autodiff.gradients(target, loss, np.diag([2.0, 2, 5]))[0], expected, STEP)
+    checks.close(
+        autodiff.gradients(target, loss, np.diag([2.0, 2, 5]))[0], expected, checks.TIE_STEP
+    )
 
 
 def test_pack_passes_gradients_on(target, rng):

@@ -135,7 +135,7 @@ def test_what_cannot_be_right_is_refused(target, rng):
         return target.call(pullback, w_bar, 2 * (c @ v * np.exp(w) + d @ v * np.exp(-3 * w)))[0]
 
     if target.name != "dask":
-        with pytest.raises(NotImplementedError, match="matrix_function or density_matrix.*factor"):
+        with pytest.raises(NotImplementedError, match=r"matrix_function or density_matrix.*factor"):
             pull()
     assert np.isnan(pull(on_error="nan")).all()
 

@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 from anyeig import _tie_warning, _ties
 from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._broadening import error_scale, inverse_gaps, split_ties
-from anyeig._errors import ILL_CONDITIONED, blank
+from anyeig._checks import clean
+from anyeig._errors import A_NOT_HERMITIAN, ILL_CONDITIONED, OK, blank, flag
+from anyeig._grading import is_wide
 from anyeig._inputs import batch_shape
 from anyeig._matrix import (
     adjoint,
     assemble,
     diagonal,
+    epsilon,
     from_basis,
     hermitian_part,
     identity,
@@ -40,7 +43,8 @@ class EighRule(NamedTuple):
 
     `basis`, if given, is a constant inverse factor of b. `may_wait` allows a look at values that
     are on another device, and an error in place of NaN. `moves` lets tied values be set apart for
-    the sake of a derivative; `links` then tells which were tied, and is otherwise None.
+    the sake of a derivative; `links` then tells which were tied, and is otherwise None. `inverts`
+    says that the result hangs on the smallest values, which single precision may not resolve.
     """
 
     scheme: str = "chol"
@@ -50,6 +54,7 @@ class EighRule(NamedTuple):
     b_varies: bool = True
     may_wait: bool = True
     moves: bool = False
+    inverts: bool = False
 
     def unrecorded(self) -> "EighRule":
         return self._replace(moves=False)
@@ -110,23 +115,31 @@ class EighRule(NamedTuple):
             triangular=self.scheme != "lowd",
         )
         status = status if b_status is None else xp.maximum(status, b_status)
-        w, v, status = self._remedy(backend, a, b, mask, w, v, status)
-        return w, v, status
+        return self._remedy(backend, (a, *inputs[1:]), w, v, status)
 
     def _remedy(
-        self, backend: Backend, a: Array, b: Array, mask: Array, w: Array, v: Array, status: Array
+        self, backend: Backend, inputs: Arrays, w: Array, v: Array, status: Array
     ) -> Arrays:
         """Solve ill-conditioned problems again, or give them NaN if they cannot be seen."""
-        xp = backend.xp
-        if self.scheme != "stable":
-            # A library's own routine waits for its device anyway.
-            if not backend.is_readable(w) or not (
-                self.may_wait or backend.is_on_host(w) or backend.route(a.shape, a)[0] == "linalg"
-            ):
-                inexact = status == ILL_CONDITIONED
-                return blank(xp, inexact, w), v if v is None else blank(xp, inexact, v), status
-            if not (xp.max(status) if status.ndim else status):
-                return w, v, status
+        xp, (a, b, _, mask, _) = backend.xp, inputs
+        # A library's own routine waits for its device anyway.
+        can_look = backend.is_readable(w) and (
+            self.may_wait or backend.is_on_host(w) or backend.route(a.shape, a)[0] == "linalg"
+        )
+        is_blind = not can_look and self.scheme != "stable"
+        if is_blind:
+            inexact = status == ILL_CONDITIONED
+            w, v = blank(xp, inexact, w), v if v is None else blank(xp, inexact, v)
+        if self.inverts and epsilon(xp, w) > 1e-10:
+            status = xp.maximum(status, flag(xp, is_wide(xp, w, mask, slack=4), ILL_CONDITIONED))
+        if is_blind or (can_look and not (xp.max(status) if status.ndim else status)):
+            return w, v, status
+        if can_look and xp.any(refused := status == A_NOT_HERMITIAN):
+            # Kernels are stricter than `clean`, and do not see the whole stack.
+            sound, verdict = clean(backend, a, mask, self.tolerance)
+            if xp.any(refused & (verdict == OK)):
+                w, v, status = self._solve(backend, blank(xp, verdict != OK, sound), *inputs[1:])
+                return w, v, xp.where(verdict != OK, verdict, status)
         return backend.accelerate(refine, a, b, mask, w, v, status)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:

@@ -50,7 +50,10 @@ A_NOT_FINITE = 8
 
 _ALWAYS_FITS = 2**26  # bytes that are not worth a question to the system
 
-_FILL_BOTH = "Fill both triangles, or pass symmetrize=True to solve its Hermitian part."
+NOT_SYMMETRIC = (
+    "is not symmetric (not Hermitian). Fill both triangles. If they differ only by rounding, since "
+    "its entries may have cancelled, pass symmetrize=True to solve its Hermitian part."
+)
 _FIND_NAN = "Remove its NaN and infinite entries, or mark them as padding with mask."
 
 # status: (which operand, cause, message)
@@ -65,9 +68,9 @@ _FAILURES = {
         "dependent, pass factorize(b, rcond=1e-10) (float32: 1e-5) to drop the null space; "
         "if it is padded with zeros, pass mask.",
     ),
-    B_NOT_HERMITIAN: (1, "not Hermitian", f"is not symmetric (not Hermitian). {_FILL_BOTH}"),
+    B_NOT_HERMITIAN: (1, "not Hermitian", NOT_SYMMETRIC),
     B_NOT_FINITE: (1, "not finite", f"is not finite. {_FIND_NAN}"),
-    A_NOT_HERMITIAN: (0, "not Hermitian", f"is not symmetric (not Hermitian). {_FILL_BOTH}"),
+    A_NOT_HERMITIAN: (0, "not Hermitian", NOT_SYMMETRIC),
     A_NOT_FINITE: (0, "not finite", f"is not finite. {_FIND_NAN}"),
 }
 

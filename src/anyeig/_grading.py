@@ -42,13 +42,18 @@ def row_scales(xp: Any, a: Array, b: Array | None, mask: Array | None) -> tuple[
     return size[..., 0], xp.min(xp.where(rows > 0, scales, size), axis=-1)
 
 
+def is_wide(xp: Any, w: Array, mask: Array | None, slack: float = 1.0) -> Array:
+    """Tell which spectra exceed `slack` times the `spread_limit` of their own precision."""
+    moduli, eps = xp.abs(w), epsilon(xp, w)
+    small = moduli < xp.max(moduli, axis=-1, keepdims=True) / (slack * spread_limit(eps, eps))
+    return xp.any(small if mask is None else small & real_pairs(xp, mask), axis=-1)
+
+
 def is_graded(backend: Backend, a: Array, b: Array | None, mask: Array | None, w: Array) -> Array:
     """Tell which matrices are graded, and have values `w` too small for a plain solve to keep."""
-    xp, eps = backend.xp, epsilon(backend.xp, w)
-    moduli = xp.abs(w)
-    small = moduli < xp.max(moduli, axis=-1, keepdims=True) / spread_limit(eps, eps)
-    wide = xp.any(small if mask is None else small & real_pairs(xp, mask), axis=-1)
+    xp = backend.xp
+    wide = is_wide(xp, w, mask)
     if not may_hold(backend, wide):
         return wide
     largest, smallest = row_scales(xp, a, b, mask)
-    return wide & (smallest < largest / grading_limit(eps))
+    return wide & (smallest < largest / grading_limit(epsilon(xp, w)))

@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     names: tuple[str, str]
     batches: tuple[tuple[int, ...], tuple[int, ...]]  # of a and b as they were given
     given: Arrays | None = None  # with a frame: a, b and mask in the caller's basis
+    inverts: bool = False  # as in `EighRule`
 
     @property
     def noise(self) -> float:
@@ -46,7 +47,8 @@ class Problem(NamedTuple):
         errors.check_choice("broadening", broadening, BROADENINGS)
         b_varies = self.backend.is_tracked(self.b)
         may_wait = self.on_error == "raise"
-        return EighRule(self.scheme, broadening, self.tolerance, True, b_varies, may_wait, moves)
+        options = b_varies, may_wait, moves, self.inverts
+        return EighRule(self.scheme, broadening, self.tolerance, True, *options)
 
     def inputs(self, factor: Any = None) -> Arrays:
         """Return the inputs of the rule, with the broadening factor checked."""

@@ -122,8 +122,8 @@ __device__ inline void measure_rows(Grid a, Line<Real> rows) {
     __syncwarp();
 }
 
-// Take the Hermitian part. Return whether the matrix was plainly not Hermitian, by the rule of
-// `anyeig._checks`. An infinite tolerance allows infinity or NaN, and nothing exceeds either.
+// Take the Hermitian part. Return whether an entry is off by `anyeig._checks.is_plain`; the caller
+// judges such matrices. An infinite tolerance allows infinity or NaN, and nothing exceeds either.
 __device__ inline bool symmetrize(Grid a, Line<Real> rows, Real tolerance, int exponent) {
     const Real size = largest(rows);
     const Real step = fmin(tolerance * size, ldexp(Real(GRADCHECK_STEP), exponent));

@@ -8,6 +8,7 @@ from typing import Any
 
 from anyeig import _solve as portable
 from anyeig._backend import Array, Backend, device
+from anyeig._checks import ROW_TOLERANCE
 from anyeig._matrix import epsilon, is_complex, real
 from anyeig_backends.cuda.kernel import LARGEST_ORDER, Job, Variant
 
@@ -104,7 +105,7 @@ class Gpu(abc.ABC):
         v = xp.empty(a.shape, dtype=a.dtype, device=device(a)) if vectors else None
         status = xp.empty(batch, dtype=xp.int8, device=device(a))
         addresses = (None if x is None else self.address(x) for x in (a, w, v, status))
-        job = Job(*addresses, math.prod(batch), math.inf if tolerance is None else tolerance)
+        job = Job(*addresses, math.prod(batch), math.inf if tolerance is None else ROW_TOLERANCE)
         variant = Variant(a.shape[-1], epsilon(xp, a) < 1e-10, is_complex(xp, a))
         self.launch(variant, job, a)
         return w, v, status

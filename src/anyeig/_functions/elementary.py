@@ -5,10 +5,16 @@ from typing import Any
 from anyeig._backend import Array
 from anyeig._broadening import tie_fraction
 from anyeig._functions.spectrum import Spectrum
-from anyeig._matrix import adjoint, diagonal, epsilon, may_hold, select, to_basis
+from anyeig._matrix import epsilon, may_hold, real, select
 from anyeig._padding import zero_padding
 
 Rows = tuple[Array, Array, Array]  # f, f′ and f″ at the eigenvalues
+
+# How negative the making of a matrix may leave an eigenvalue, relative to the entries. Single
+# precision may have been stored in bfloat16, and double precision formed in single. Either may have
+# cancelled, as diag(p) − ppᵀ does.
+_NEGATIVE_IN_SINGLE, _NEGATIVE_IN_DOUBLE = 2.0**-8, 1e-5
+_WALKS = 32  # the roundings that an entry may have gathered, as in a sum over many samples
 
 
 def exponential(spectrum: Spectrum) -> Rows:
@@ -40,8 +46,22 @@ def power(spectrum: Spectrum, p: Array | float) -> Rows:
     return rows[0], rows[1], rows[2]
 
 
+def _radius(xp: Any, w: Array) -> Array:
+    return xp.max(xp.abs(w), axis=-1, keepdims=True)
+
+
 def _rounding(xp: Any, w: Array) -> Array:
-    return tie_fraction(epsilon(xp, w), w.shape[-1]) * xp.max(xp.abs(w), axis=-1, keepdims=True)
+    return tie_fraction(epsilon(xp, w), w.shape[-1]) * _radius(xp, w)
+
+
+def _entries(spectrum: Spectrum) -> Array:
+    problem = spectrum.problem
+    return zero_padding(problem.backend.xp, problem.backend.detach(problem.a), problem.mask)
+
+
+def _form(xp: Any, a: Array, v: Array) -> Array:
+    """Return vᴴ A v for each column."""
+    return real(xp, xp.vecdot(v, a @ v, axis=-2))
 
 
 def _nonnegative(spectrum: Spectrum, applies: Array | bool) -> Array:
@@ -50,9 +70,15 @@ def _nonnegative(spectrum: Spectrum, applies: Array | bool) -> Array:
     if applies is False or not may_hold(problem.backend, w[..., :1] < 0):
         return w
     negative = (w < 0) & applies
+    beyond = negative & (w < -_rounding(xp, w))
+    if may_hold(problem.backend, beyond):
+        # Judged by the entries that each vector sees, so that no large row excuses a small one.
+        seen = _form(xp, xp.abs(_entries(spectrum)), xp.abs(spectrum.v))
+        share = _NEGATIVE_IN_SINGLE if problem.noise > 1e-10 else _NEGATIVE_IN_DOUBLE
+        beyond = beyond & (-w > share * xp.minimum(seen, _radius(xp, w)))
     return problem.reject(
         select(xp, ~negative, w),
-        xp.any(negative & (w < -_rounding(xp, w)), axis=-1),
+        xp.any(beyond, axis=-1),
         "not positive semidefinite",
         lambda index: (
             "is not positive semidefinite (it has the negative eigenvalue "
@@ -70,9 +96,12 @@ def _nonsingular(spectrum: Spectrum, w: Array, applies: Array | bool) -> Array:
     if not may_hold(problem.backend, doubtful):
         return w
     # A graded matrix can fix its tiny eigenvalues well. The Rayleigh quotient shows whether it has.
-    v, a = spectrum.v, zero_padding(xp, problem.backend.detach(problem.a), problem.mask)
-    noise = epsilon(xp, w) * diagonal(xp, adjoint(xp, xp.abs(v)) @ xp.abs(a) @ xp.abs(v))
-    error = xp.abs(diagonal(xp, to_basis(xp, v, a)) - w) + noise
+    a, unit = _entries(spectrum), select(xp, _radius(xp, w) > 0, _radius(xp, w), 1.0)
+    sizes, weights = xp.abs(a) / unit[..., None], xp.abs(spectrum.v)
+    # Among many entries, rounding errors add up as a random walk does, far below their bound.
+    bound, walk = _form(xp, sizes, weights), xp.sqrt(_form(xp, sizes**2, weights**2))
+    noise = epsilon(xp, w) * unit * xp.where(walk > 0, xp.minimum(bound, _WALKS * walk), bound)
+    error = xp.abs(_form(xp, a, spectrum.v) - w) + noise
     doubtful = doubtful & (4 * error >= xp.abs(w))
     return problem.reject(
         w,

@@ -81,7 +81,7 @@ def invsqrtm(
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the inverse square root of positive definite matrices. See `matrix_function`."""
-    return _evaluate(a, _NAMED[invsqrtm], mask, on_error, symmetrize)
+    return _evaluate(a, _NAMED[invsqrtm], mask, on_error, symmetrize, inverts=True)
 
 
 @delegated
@@ -93,7 +93,7 @@ def logm(
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the logarithm of positive definite matrices. See `matrix_function`."""
-    return _evaluate(a, _NAMED[logm], mask, on_error, symmetrize)
+    return _evaluate(a, _NAMED[logm], mask, on_error, symmetrize, inverts=True)
 
 
 @delegated
@@ -135,8 +135,9 @@ def powm(
     power needs a positive semidefinite matrix, and a negative power a nonsingular one.
     """
     problem = pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize)
-    spectrum, (exponent,) = solve_spectrum(problem, p=p)
-    exponent = float(p) if isinstance(p, (int, float)) else exponent
+    is_number = isinstance(p, (int, float))
+    spectrum, (exponent,) = solve_spectrum(problem._replace(inverts=not is_number or p < 0), p=p)
+    exponent = float(p) if is_number else exponent
     return _build(spectrum, lambda s: elementary.power(s, exponent))
 
 
@@ -180,7 +181,7 @@ def matrix_function_jvp(
 def _linearize(
     a: Array, f: Elementwise, df: Elementwise | None, options: dict[str, Any]
 ) -> tuple[Array, Callable[[str, Array], Array], Spectrum]:
-    spectrum, _ = solve_spectrum(pose(a, **options))
+    spectrum, _ = solve_spectrum(pose(a, **options)._replace(inverts=f in (invsqrtm, logm)))
     problem, backend = spectrum.problem, spectrum.problem.backend
     jet = _jet(spectrum, _NAMED.get(f) or (lambda s: _rows(s, f, df, True)))
     if is_complex(backend.xp, jet):
@@ -196,10 +197,15 @@ def _linearize(
 
 
 def _evaluate(
-    a: Array, rows: Callable[[Spectrum], Rows], mask: Array, on_error: str, symmetrize: bool
+    a: Array,
+    rows: Callable[[Spectrum], Rows],
+    mask: Array,
+    on_error: str,
+    symmetrize: bool,
+    inverts: bool = False,
 ) -> Array:
-    spectrum, _ = solve_spectrum(pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize))
-    return _build(spectrum, rows)
+    problem = pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize)
+    return _build(solve_spectrum(problem._replace(inverts=inverts))[0], rows)
 
 
 def _build(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:

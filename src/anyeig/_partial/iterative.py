@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from anyeig._backend import Array, Backend, device, products
-from anyeig._checks import asymmetry_tolerance
 from anyeig._matrix import real, total, widest_dtype
 from anyeig._partial.columns import draw, nonzero, norms, safe_norms
 from anyeig._partial.goal import Goal, Ritz
@@ -62,9 +61,9 @@ def _solve(
     backend, k, n = operands.a.backend, request.k, operands.a.n
     xp, rng = backend.xp, generator(request.seed)
     probe = draw(xp, rng, n, _PROBE_COLUMNS, operands.a.like)
-    tolerance = asymmetry_tolerance(operands.input_eps, request.symmetrize)
-    a = vet("a", operands.a, probe, tolerance)
-    b = None if operands.b is None else vet("b", operands.b, probe, tolerance)
+    checks = probe, operands.input_eps, request.symmetrize
+    a = vet("a", operands.a, *checks)
+    b = None if operands.b is None else vet("b", operands.b, *checks)
 
     sign = -1 if request.which == "largest" else 1
     pencil = Pencil(a.terms, sign, None, None, rng, max_matvecs=request.max_matvecs)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from anyeig import _errors as errors
 from anyeig._backend import Array, products
-from anyeig._checks import clean, rounding_noise
+from anyeig._checks import ROW_TOLERANCE, Asymmetry, asymmetry_tolerance, clean, is_plain
 from anyeig._errors import LinAlgError
 from anyeig._matrix import adjoint, epsilon, largest_entry
 from anyeig._partial.columns import squared_norm
@@ -18,8 +18,7 @@ _PROBE_NOISE = 32
 
 _FAULTS = {
     "not finite": "is not finite: its products hold NaN or infinity.",
-    "not Hermitian": "is not symmetric (not Hermitian). Fill both triangles, or pass "
-    "symmetrize=True to solve the Hermitian part.",
+    "not Hermitian": errors.NOT_SYMMETRIC,
     "not positive definite": "is not positive definite to working precision.",
 }
 
@@ -36,8 +35,8 @@ class Vetted(NamedTuple):
     image: Array  # its product with the probe
 
 
-def vet(name: str, terms: Terms, probe: Array, tolerance: float | None) -> Vetted:
-    """Raise unless a matrix is finite and Hermitian to within `tolerance`, and tame its scale."""
+def vet(name: str, terms: Terms, probe: Array, input_eps: float, symmetrize: bool) -> Vetted:
+    """Raise unless a matrix is finite and Hermitian, and tame its scale."""
     xp = terms.backend.xp
     terms = terms.map(terms.backend.detach)
     image = terms.product(probe)
@@ -54,12 +53,13 @@ def vet(name: str, terms: Terms, probe: Array, tolerance: float | None) -> Vette
         terms, image = terms.map(lambda x: factor * x), factor * image
 
     if _asymmetry(xp, probe, image) > _PROBE_NOISE * epsilon(xp, probe):
-        if tolerance is not None and is_plainly_asymmetric(terms, tolerance):
+        if not symmetrize and is_asymmetric(terms, input_eps):
             raise fault(name, "not Hermitian")
         if terms.dense is not None or terms.sparse is not None:
             terms = terms.symmetrized()
             image = terms.product(probe)
-        if terms.operators and _asymmetry(xp, probe, image) > (tolerance or 1e-3):
+        # An operator cannot be made Hermitian, so it is allowed no more than rounding.
+        if terms.operators and _asymmetry(xp, probe, image) > max(ROW_TOLERANCE, 4 * input_eps):
             message = "is not symmetric (not Hermitian), by its products. Pass (A + Aᴴ)/2."
             raise LinAlgError(f"{name} {message}", cause="not Hermitian")
     return Vetted(replace(terms, is_hermitian=True), factor, image)
@@ -80,20 +80,32 @@ def _asymmetry(xp: Any, probe: Array, image: Array) -> float:
     return skew / size * math.sqrt(n / m) if size else 0.0
 
 
-def is_plainly_asymmetric(terms: Terms, tolerance: float) -> bool:
-    """Judge the finite stored parts row by row, so that neither grading nor size hides an entry."""
+def is_asymmetric(terms: Terms, input_eps: float) -> bool:
+    """Judge the finite stored parts by the rule of `anyeig._checks`."""
     backend, xp = terms.backend, terms.backend.xp
-    stored = replace(terms, operators=())
+    stored, tolerance = replace(terms, operators=()), asymmetry_tolerance(input_eps, False) or 0.0
     if stored.dense is not None:
         return int(clean(backend, stored.to_dense(), None, tolerance)[1]) != errors.OK
     if stored.sparse is None:
         return False
-    skew, rows = _absolute_row_sums(stored.symmetrized(-1)), _absolute_row_sums(stored)
-    noise = rounding_noise(epsilon(xp, rows)) * xp.max(rows)
-    return bool(xp.any(2 * skew > tolerance * rows + noise))
+    moduli, skew = _moduli(stored), _moduli(stored.symmetrized(-1).map(lambda x: 2 * x))
+    rows = moduli.row_sums()  # the sums stand in for the largest entries
+    if not xp.any(is_plain(xp, skew.row_sums(), rows, xp.max(rows))):
+        return False
+    one_sided = _moduli(moduli.map(xp.sign).symmetrized(-1))
+    whole = Asymmetry(
+        *(xp.linalg.vector_norm(_values(x) / xp.max(rows)) for x in (skew, moduli)),
+        *(xp.count_nonzero(_values(x)) for x in (skew, one_sided)),
+    )
+    return not whole.is_rounding(tolerance)
 
 
-def _absolute_row_sums(terms: Terms) -> Array:
+def _moduli(terms: Terms) -> Terms:
     assert terms.sparse is not None
     merged = replace(terms, sparse=products().merged(terms.backend, terms.sparse))
-    return merged.map(terms.backend.xp.abs).row_sums()
+    return merged.map(terms.backend.xp.abs)
+
+
+def _values(terms: Terms) -> Array:
+    assert terms.sparse is not None
+    return terms.sparse.values

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array, Backend, backend_of
-from anyeig._errors import LinAlgError, first_failure, label
+from anyeig._checks import asymmetry_tolerance, clean
+from anyeig._errors import OK, LinAlgError, first_failure, label
 from anyeig._inputs import as_operands, batch_shape, check_square, to_array
 from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, is_complex, select
-from anyeig.kalman._blocks import eye, inner
+from anyeig.kalman._blocks import eye
 
-# A covariance may be this far from symmetric and semidefinite, relative to its size. That admits
+# A covariance may be this far from semidefinite, relative to its size. That admits
 # single-precision rounding, and a finite-difference check of a definite one, but no typing mistake.
 COVARIANCE_SLACK = 1e-4
 
@@ -71,7 +72,10 @@ def _as_model(named: dict[str, Any]) -> Model:
     batch = batch_shape(**{name: tuple(x.shape[:-2]) for name, x in given.items()})
     for name, x in given.items():
         _check_finite(backend, name, x)
-    q, r = (_as_covariance(backend, name, given[name]) if name in given else None for name in "qr")
+    q, r = (
+        _as_covariance(backend, name, given[name], named[name]) if name in given else None
+        for name in "qr"
+    )
     a, y, observed = given["a"], given.get("y"), None
     if "d" in given:
         y = y - given["inputs"] @ given["d"].mT
@@ -157,19 +161,19 @@ def _check_finite(backend: Backend, name: str, x: Array) -> None:
         raise LinAlgError(message, index, "not finite")
 
 
-def _as_covariance(backend: Backend, name: str, x: Array) -> Array:
+def _as_covariance(backend: Backend, name: str, x: Array, original: Any) -> Array:
     xp = backend.xp
     if backend.is_readable(x):
+        tolerance = asymmetry_tolerance(as_operands(x=original).input_eps, symmetrize=False)
+        plain, status = clean(backend, backend.detach(x), None, tolerance)
         # Each variable is judged in its own units, unless its variance is next to nothing.
-        plain = backend.detach(x)
         variances = xp.abs(diagonal(xp, plain))
         scale = xp.sqrt(variances + COVARIANCE_SLACK * xp.max(variances, axis=-1, keepdims=True))
         scale = select(xp, scale > 0, scale, 1.0)
         plain = plain / scale[..., None, :] / scale[..., None]
-        skew = plain - plain.mT
-        lowest = backend.eigh(hermitian_part(xp, plain), vectors=False)[0][..., 0]
+        lowest = backend.eigh(plain, vectors=False)[0][..., 0]
         for cause, failed in (
-            ("not symmetric", inner(xp, skew, skew) > COVARIANCE_SLACK),
+            ("not symmetric", status != OK),
             ("not positive semidefinite", lowest < -COVARIANCE_SLACK),
         ):
             index = first_failure(backend, failed)

@@ -3,11 +3,10 @@
 import math
 
 from anyeig._backend import Array, products
-from anyeig._checks import asymmetry_tolerance
 from anyeig._errors import LinAlgError
 from anyeig._inputs import as_operands
 from anyeig._partial.storage import Coordinates
-from anyeig._partial.vetting import is_plainly_asymmetric
+from anyeig._partial.vetting import is_asymmetric
 from anyeig.online._running_sum import RunningSum
 from anyeig.online._space import Space
 
@@ -26,16 +25,12 @@ def as_term(space: Space, a: Array, n: int, scale: float) -> RunningSum:
         return RunningSum.of(space, n, vectors=x[:, None])
     parts = {"sparse": sparse._replace(values=x)} if is_sparse else {"dense": x}
     stored = RunningSum.of(space, n, **parts).stored
-    if is_plainly_asymmetric(stored, _tolerance(entries)):
+    if is_asymmetric(stored, as_operands(a_t=entries).input_eps):
         raise LinAlgError(
             "a_t is not symmetric (not Hermitian). Fill both triangles, or pass (A + Aᴴ)/2.",
             cause="not Hermitian",
         )
     return RunningSum(stored.symmetrized(), None)
-
-
-def _tolerance(given: Array) -> float:
-    return asymmetry_tolerance(as_operands(a_t=given).input_eps, symmetrize=False) or 0.0
 
 
 def _check_shape(a: Array, allowed: list[tuple[int, ...]]) -> None:
