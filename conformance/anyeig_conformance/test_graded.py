@@ -55,6 +55,16 @@ def test_padding(run, dtype, has_b):
     assert np.array_equal(v[:, 5:], np.eye(7)[:, ~mask])
 
 
+def test_a_batch_of_many_graded_matrices_of_several_sizes(target, dtype, rng):
+    kinds = [*families.graded(rng, 5, dtype), families.metric(rng, (5,), dtype)]
+    problems = [(a, size) for a in kinds for size in (2, 4, 5)]
+    expected = [np.pad(references.definite_values(a[:n, :n]), (0, 5 - n)) for a, n in problems]
+    chosen = rng.integers(len(problems), size=1000 if target.has_kernel else 30)
+    a, sizes, expected = (np.array(x)[chosen] for x in (*zip(*problems, strict=True), expected))
+    w = target.call(anyeig.eigvalsh, a, mask=np.arange(5) < sizes[:, None])
+    checks.check_small_pairs(a, expected, w)
+
+
 def test_the_grading_may_be_in_b(run, double, rng):
     a, b = families.metric(rng, (5,), double), families.graded(rng, 5, double)[2]
     expected = references.precise_values(a, b)

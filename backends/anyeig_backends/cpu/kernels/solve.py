@@ -327,4 +327,4 @@ def solve_groups(
                 flags[members[lane]] = get_lane(e, 0, lane)
         if metric is None and (picked >= width or first + width >= stop):
             solve_graded(picked, memory, integers, a, spread_limit, w, v, flags)
-            picked = 0
+            picked = np.int64(0)
