@@ -70,7 +70,7 @@ def test_the_root_of_a_gram_matrix_that_was_rounded(run, rng):
 
 
 def test_the_roots_of_softmax_covariances(target, rng):
-    p = np.exp(3 * rng.standard_normal((300, 10), np.float32))
+    p = np.exp(8 * rng.standard_normal((300, 10), np.float32))
     p /= p.sum(axis=-1, keepdims=True)
     a = p[:, None] * np.eye(10, dtype=np.float32) - p[:, None] * p[..., None]
     root = checks.widen(target.call(anyeig.sqrtm, a))

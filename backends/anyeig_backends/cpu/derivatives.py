@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyeig import _broadening, _eigh_rule, _matrix, _ties
-from anyeig._backend import Array, Arrays
+from anyeig._backend import Array, Arrays, default_backend
 from anyeig._functions import rules
 from anyeig_backends.cpu import routes
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
@@ -78,7 +78,7 @@ class _Stacks:
     def redo(
         self,
         chosen: NDArray,
-        outputs: tuple[NDArray, ...],
+        outputs: tuple[NDArray | None, ...],
         portable: Callable[..., Arrays],
         *arrays: tuple[Array, int],
     ) -> None:
@@ -89,7 +89,7 @@ class _Stacks:
             some = chosen[start : start + length]
             parts = (x if x is None else self.host.from_numpy(x[some % len(x)]) for x in flat)
             for output, x in zip(outputs, portable(*parts), strict=False):
-                if x is not None:
+                if x is not None and output is not None:
                     output[some] = self.host.to_numpy(x)
 
     def _spread(self, x: Array, core: int) -> Array:
@@ -134,15 +134,20 @@ def part_ties(host: Host, *arrays: Array, moves: bool, may_wait: bool) -> Arrays
     values = stacks.flat(w, 1)
     links = np.zeros((len(values), stacks.n - 1), np.int8)
     # NumPy reduces a long axis much faster than a short one.
+    xp = default_backend().xp
     near = _ties.may_tie(
-        np, np.asfortranarray(values), mask if mask is None else stacks.flat(mask, 1)
+        xp, np.asfortranarray(values), mask if mask is None else stacks.flat(mask, 1)
     )
     if not near.any():
         return w, v, stacks.result(links)
-    outputs = values.copy(), stacks.flat(v, 2).copy(order="K"), links
+    outputs = values.copy(), stacks.flat(v, 2).copy(order="K") if moves else None, links
     portable = partial(_ties.part_ties, host, moves=moves, may_wait=may_wait)
     stacks.redo(np.flatnonzero(near), outputs, portable, *zip(arrays, (2, 2, 1, 1, 2), strict=True))
-    return tuple(map(stacks.result, outputs))
+    return (
+        stacks.result(outputs[0]),
+        stacks.result(outputs[1]) if moves else v,
+        stacks.result(links),
+    )
 
 
 def pull_back(host: Host, *arrays: Array, broadening: str | None, **options: bool) -> Arrays:
@@ -164,7 +169,9 @@ def pull_back(host: Host, *arrays: Array, broadening: str | None, **options: boo
         broadening or "", lanes.EXACT if links is None else lanes.DEFAULT
     )
     if links is not None and (linked := stacks.flat(links, 1) != _ties.APART).any():
-        group = as_input(_ties.groups(np, linked).astype(values.dtype)[:, None, :])
+        group = as_input(
+            _ties.groups(default_backend().xp, linked).astype(values.dtype)[:, None, :]
+        )
     width = 0.0
     if factor is not None:
         width = _broadening.fixed_width(broadening, host.to_numpy(factor).item())

@@ -10,10 +10,6 @@ from anyeig._padding import zero_padding
 
 Rows = tuple[Array, Array, Array]  # f, f′ and f″ at the eigenvalues
 
-# How negative the making of a matrix may leave an eigenvalue, relative to the entries. Single
-# precision may have been stored in bfloat16, and double precision formed in single. Either may have
-# cancelled, as diag(p) − ppᵀ does.
-_NEGATIVE_IN_SINGLE, _NEGATIVE_IN_DOUBLE = 2.0**-8, 1e-5
 _WALKS = 32  # the roundings that an entry may have gathered, as in a sum over many samples
 
 
@@ -72,10 +68,7 @@ def _nonnegative(spectrum: Spectrum, applies: Array | bool) -> Array:
     negative = (w < 0) & applies
     beyond = negative & (w < -_rounding(xp, w))
     if may_hold(problem.backend, beyond):
-        # Judged by the entries that each vector sees, so that no large row excuses a small one.
-        seen = _form(xp, xp.abs(_entries(spectrum)), xp.abs(spectrum.v))
-        share = _NEGATIVE_IN_SINGLE if problem.noise > 1e-10 else _NEGATIVE_IN_DOUBLE
-        beyond = beyond & (-w > share * xp.minimum(seen, _radius(xp, w)))
+        beyond = beyond & (-w > _inherited(spectrum))
     return problem.reject(
         select(xp, ~negative, w),
         xp.any(beyond, axis=-1),
@@ -85,6 +78,23 @@ def _nonnegative(spectrum: Spectrum, applies: Array | bool) -> Array:
             f"{float(w[(*index, 0)]):.3g}). To drop the negative part, apply nearest_psd first."
         ),
     )
+
+
+def _inherited(spectrum: Spectrum) -> Array:
+    """Return how negative the arithmetic that made the matrix may have left each eigenvalue."""
+    xp, w, a = spectrum.problem.backend.xp, spectrum.w, _entries(spectrum)
+    eps, radius = spectrum.problem.noise, _radius(xp, w)
+    # Each vector is judged by the entries that it sees, so that no large row excuses a small one.
+    seen = xp.minimum(_form(xp, xp.abs(a), xp.abs(spectrum.v)), radius)
+    if eps < 1e-10:
+        return 1e-5 * seen  # it may have been formed in single precision
+    scaled = a * (1 + 2**-10 / epsilon(xp, w))  # Veltkamp's rounding to 11 bits
+    was_half = xp.all(scaled - (scaled - a) == a, axis=(-2, -1))[..., None]
+    share = xp.where(was_half, 2**-8 * seen, 5e-5 * seen)
+    # The rows of diag(p) − ppᵀ sum to zero, but that of a likely class has cancelled from 1 − 1.
+    is_off = xp.abs(xp.sum(a, axis=-1)) > 32 * eps * xp.sum(xp.abs(a), axis=-1)
+    has_cancelled = (xp.count_nonzero(is_off, axis=-1) <= 1) & (xp.sum(w, axis=-1) > 0)
+    return xp.where(has_cancelled[..., None], xp.clip(share, min=2 * eps), share)
 
 
 def _nonsingular(spectrum: Spectrum, w: Array, applies: Array | bool) -> Array:
