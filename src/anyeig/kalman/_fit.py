@@ -4,12 +4,13 @@ from typing import Any, Generic, NamedTuple
 
 from anyeig._backend import Array, ArrayT, Nested
 from anyeig._errors import LinAlgError, check_choice, first_failure, label
-from anyeig._matrix import epsilon, select
+from anyeig._matrix import diagonal, epsilon, select
 from anyeig.kalman._gain import steady_gain
-from anyeig.kalman._maximize import Climb, approach, maximize, maximize_thoroughly
+from anyeig.kalman._maximize import Climb
+from anyeig.kalman._search import climb_all, race, starts
 from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._newton import settle
-from anyeig.kalman._objective import Objective, Point
+from anyeig.kalman._objective import Objective
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Series
 from anyeig.kalman._smoother import DEGENERATE, is_degenerate
@@ -22,7 +23,7 @@ SHORT_SERIES, FEW_PARAMETERS = 1000, 30
 # On a short series the information is a rough Hessian, and may understate the rise that remains.
 SHORT_TOLERANCE, LONG_TOLERANCE = 1e-6, 5e-5
 # The spectrum describes a series well enough if this share of each output is observed.
-FEW_GAPS = 0.8
+FEW_GAPS, WINDOW = 0.8, 24
 # A climb that stalls this close to a singular P was on its way to an infinite likelihood.
 STALLED = 1e-8
 
@@ -169,7 +170,7 @@ def _fit(
 
     objective = Objective(series, space, len(model.batch))
     guess = xp.broadcast_to(space.identity, (*model.batch, space.count))
-    first, climb = _search(objective, guess, resolution, multistart, tol, max_iterations)
+    climb, information = _search(objective, guess, resolution, multistart, tol, max_iterations)
     optimum = settle(space, climb.point, tol)
 
     q, r = space.split(space.matrix(optimum.parameters))
@@ -177,7 +178,7 @@ def _fit(
     converged = climb.remaining <= tol
     share = select(xp, converged, xp.full_like(optimum.value, DEGENERATE), STALLED)
     _check_bounded(series, is_degenerate(series, noise, share[..., None], resolution**2))
-    flat = undetermined(objective, first)
+    flat = undetermined(objective, information)
     q_error, r_error = space.split(standard_errors(objective, optimum, flat))
     gain = (
         steady_gain(series, noise) * series.state_unit[..., None] / series.output_unit[..., None, :]
@@ -204,23 +205,40 @@ def _search(
     multistart: bool | None,
     tol: float,
     max_iterations: int,
-) -> tuple[Point, Climb]:
-    """Return the best multiple of the guess, and the climb from there."""
-    series, xp = objective.series, objective.series.xp
-    is_short = series.n_steps <= SHORT_SERIES
-    if multistart is None:
-        multistart = is_short and objective.space.count <= FEW_PARAMETERS
-    has_spectrum = not is_short and xp.all(series.counts > FEW_GAPS * series.n_steps)
-    spectrum = Spectrum(series) if has_spectrum and not multistart else None
-    first = objective.at(guess, spectrum, center=True)
-    has_noise = first.parameters[..., 0] > xp.min(resolution, axis=-1) ** 2
-    _check_bounded(series, ~(xp.isfinite(first.value) & has_noise))
-    if multistart:
-        return first, maximize_thoroughly(objective, first, tol, max_iterations)
-    point, far = first, xp.ones_like(has_noise)
-    if spectrum is not None:
-        point, far = approach(objective, first, spectrum)
-    return first, maximize(objective, point, far, tol, max_iterations)
+) -> tuple[Climb, Array]:
+    """Return the highest climb, and the information at the guess."""
+    series, space, xp = objective.series, objective.space, objective.series.xp
+    smoother = objective.smoother(guess)
+    size = xp.mean(diagonal(xp, series.noise(*space.split(space.matrix(guess))).step), axis=-1)
+    scale = smoother.squares / series.freedom / size
+    has_noise = scale > xp.min(resolution, axis=-1) ** 2
+    _check_bounded(series, ~(xp.isfinite(smoother.log_det + scale) & has_noise))
+    series.center(smoother.states())
+    guess = scale[..., None] * guess
+    points = guess[None, ...] if multistart is False else starts(space, guess)
+    is_exact = multistart or series.n_steps <= SHORT_SERIES
+    spectrum = None if is_exact else Spectrum(series, space, smoother)
+    del smoother
+    is_patchy = _is_patchy(series)
+    if spectrum is None or is_patchy:
+        first = objective.at(guess)
+        information = first.axes.mT @ first.information @ first.axes
+    else:
+        information = spectrum.information()
+    if spectrum is None:
+        return climb_all(objective, points, tol, max_iterations), information
+    refill = is_patchy and multistart is None
+    return race(objective, spectrum, points, refill, tol, max_iterations), information
+
+
+def _is_patchy(series: Series) -> bool:
+    """Tell whether gaps are many or long, so that the spectrum is a poor guide."""
+    if series.observed is None:
+        return False
+    xp = series.xp
+    seen = xp.cumulative_sum(series.sharing.expand(series.observed[..., None]), axis=-3)
+    has_hole = xp.any(seen[..., WINDOW:, :, :] - seen[..., :-WINDOW, :, :] < WINDOW / 2)
+    return bool(has_hole | xp.any(series.counts < FEW_GAPS * series.n_steps))
 
 
 def _check_sample_size(series: Series, space: Parameters, batch: tuple[int, ...]) -> None:

@@ -21,13 +21,8 @@ def newton_step(objective: Objective, point: Point, far: Array) -> tuple[Array, 
         damping = _damping(space, local, point.score)
         curvature = curvature + select(xp, far[..., None, None], damping)
         local = xp.where(far[..., None], (1 - LEAST_SHARE) * local, local)
-    return _step(space, point, local, curvature)
-
-
-def scoring_step(objective: Objective, point: Point) -> tuple[Array, Array]:
-    """Return the same for a point that holds the expected information, which needs no damping."""
-    room = (1 - LEAST_SHARE) * apply(point.axes, point.parameters)
-    return _step(objective.space, point, room, objective.curvature(point))
+    step = constrained_step(space, local, point.score, curvature)
+    return apply(point.axes.mT, step), gain(xp, point.score, curvature, step)
 
 
 def settle(space: Parameters, point: Point, tol: float) -> Point:
@@ -39,11 +34,6 @@ def settle(space: Parameters, point: Point, tol: float) -> Point:
     kept = select(xp, ~vanishing, local) * space.identity
     value = point.value + xp.sum((kept - local) * point.score, axis=-1)
     return point._replace(parameters=apply(point.axes.mT, kept), value=value)
-
-
-def _step(space: Parameters, point: Point, room: Array, curvature: Array) -> tuple[Array, Array]:
-    step = constrained_step(space, room, point.score, curvature)
-    return apply(point.axes.mT, step), gain(space.xp, point.score, curvature, step)
 
 
 def _damping(space: Parameters, local: Array, score: Array) -> Array:

@@ -8,7 +8,6 @@ from anyeig.kalman._blocks import block_diagonal, eye, flatten
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density, normalized
-from anyeig.kalman._whittle import Spectrum
 
 # This share of its diagonal lifts the information above its rounding errors.
 RIDGE = 1e-11
@@ -52,32 +51,26 @@ class Objective:
             xp.reshape(start, (*start.shape[:-1], n, n)),
         )
 
-    def at(
-        self, parameters: Array, spectrum: Spectrum | None = None, *, center: bool = False
-    ) -> Point:
-        """Evaluate at the best multiple of `parameters`, which has a closed form.
+    def smoother(self, parameters: Array) -> Smoother:
+        """Smooth the series under these parameters, `normalized`, and take no derivatives."""
+        step, start = self.noise(parameters[..., None, :])
+        return Smoother(self.series, normalized(self.series, Noise(step[0, ...], start[0, ...]))[0])
 
-        The information is the average one, or the expected one if a `spectrum` is given.
-        """
+    def at(self, parameters: Array) -> Point:
+        """Evaluate at the best multiple of `parameters`, which has a closed form."""
         self.evaluations += 1
         series, xp = self.series, self.series.xp
-        axes = self.space.principal_axes(parameters)
+        axes = self.space.principal_axes(self.space.eigh(parameters)[1])
         step, start = self.noise(xp.concat([parameters[..., None, :], axes], axis=-2))
         noise, size = normalized(series, Noise(step[0, ...], start[0, ...]))
         smoother = Smoother(series, noise)
         directions = Noise(step[1:, ...], start[1:, ...])
-        if center:
-            series.center(smoother.states())
         scale = smoother.squares / series.freedom
         log_det = smoother.log_det + series.freedom * xp.log(scale) + series.log_jacobian
         value = gaussian_log_density(series.n_observed, log_det, series.freedom)
         seen, expected = smoother.score_terms(directions)
         score = xp.moveaxis((seen / scale - expected) / (2 * scale), 0, -1)
-        if spectrum is None:
-            information = smoother.information(directions) / scale[..., None, None]
-        else:
-            information = spectrum.information(noise.step, directions.step)
-        information = information / scale[..., None, None] ** 2
+        information = smoother.information(directions) / scale[..., None, None] ** 3
         value = select(
             xp, xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1)), value, xp.nan
         )

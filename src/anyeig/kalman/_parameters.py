@@ -30,6 +30,7 @@ class Parameters:
         self._rows = self.xp.asarray(rows, dtype=like.dtype, device=device(like))
         self.basis = self.xp.reshape(self._rows, (self.count, order, order))
         self.identity = self.vector(identity(self.xp, self.basis))
+        self.in_q = self.xp.asarray([i < sizes[0] for i, _ in entries], device=device(like))
 
     def matrix(self, vector: Array) -> Array:
         return self.xp.reshape(vector @ self._rows, (*vector.shape[:-1], self.order, self.order))
@@ -46,14 +47,27 @@ class Parameters:
         """Return the matrix of the map X ↦ left X right, whose row i is the image of basis i."""
         return self.vector(left[..., None, :, :] @ self.basis @ right[..., None, :, :])
 
-    def principal_axes(self, vector: Array) -> Array:
-        """Return the rotation of the basis whose first `order` rows are Q's and R's eigenspaces."""
+    def eigh(self, vector: Array) -> tuple[Array, Array]:
+        """Return the eigenpairs of Q, then those of R."""
         xp = self.xp
         if self.count == self.order:
-            return identity(xp, vector) + xp.zeros_like(vector)[..., None]
-        q, r = (self.backend.eigh(x, vectors=True)[1] for x in self.split(self.matrix(vector)))
-        axes = block_diagonal(xp, q, r)
-        return self.congruence(axes, axes.mT)
+            return vector, identity(xp, vector) + xp.zeros_like(vector)[..., None]
+        q, r = (self.backend.eigh(x, vectors=True) for x in self.split(self.matrix(vector)))
+        return xp.concat([q[0], r[0]], axis=-1), block_diagonal(xp, q[1], r[1])
+
+    def principal_axes(self, vectors: Array) -> Array:
+        """Return the rotation of the basis whose first `order` rows are those eigenspaces."""
+        return vectors if self.count == self.order else self.congruence(vectors, vectors.mT)
+
+    def trace_form(self, left: Array, right: Array) -> Array:
+        """Return Re tr(left Eᵢ right Eⱼ) for the basis E, summed over the third axis from last."""
+        xp, order = self.xp, self.order
+        if self.count == self.order:
+            return xp.real(xp.sum(left * right.mT, axis=-3))
+        products = xp.real(flatten(xp, left).mT @ flatten(xp, right.mT))
+        batch = products.shape[:-2]
+        products = xp.moveaxis(xp.reshape(products, (*batch, *[order] * 4)), -3, -2)
+        return self._rows @ xp.reshape(products, (*batch, order**2, order**2)) @ self._rows.mT
 
     def function(self, vector: Array, f: Callable[[Array], Array]) -> Array:
         """Apply `f` to the eigenvalues."""

@@ -36,7 +36,7 @@ class Series:
     Attributes
     ----------
     output_unit, state_unit, q_unit, r_unit : the standard units, in the caller's.
-    dynamics : A above C.
+    dynamics, shaping : A above C, and G.
     sources : (−drive, y) for each step.
     start_source : minus the mean of the first state.
     sharing, observed : which steps have the same gaps, and the table of those (see `Steps`).
@@ -63,7 +63,7 @@ class Series:
 
         self.a = model.a * self.state_unit[..., None, :] / self.state_unit[..., None]
         self.c = c * self.state_unit[..., None, :]
-        self._g = g * noise_unit[..., None, :]
+        self.shaping = g * noise_unit[..., None, :]
         self.dynamics = concat(xp, [self.a, self.c], axis=-2)
         outputs = eye(xp, c, self.p, n + self.p, k=n) / self.output_unit[..., None]
         self.sources = model.y @ outputs
@@ -96,7 +96,7 @@ class Series:
     def noise(self, q: Array, r: Array) -> Noise:
         """Return the noise for Q and R in standard units."""
         xp = self.xp
-        shaped = self._g @ q @ self._g.mT
+        shaped = self.shaping @ q @ self.shaping.mT
         step = block_diagonal(xp, shaped, r)
         start = gramian(xp, select(xp, self._proper, self.a), shaped, self._n_terms)
         return Noise(step, select(xp, self._proper, start))
@@ -107,7 +107,7 @@ class Series:
         # Slow poles that lie close together take many steps to be told apart.
         late = gramian(xp, self.a.mT, self.c.mT @ self.c, min(self.n_steps, LONG_HORIZON))
         late = late * _reciprocal(xp, xp.linalg.trace(late))[..., None, None]
-        return self._g.mT @ (self._observability + select(xp, xp.isfinite(late), late)) @ self._g
+        return self.shaping.mT @ (self._observability + select(xp, xp.isfinite(late), late)) @ self.shaping
 
     def prior(self, covariance: Array) -> Array:
         """Return the chain's start: the first state has this covariance, unless it is diffuse."""

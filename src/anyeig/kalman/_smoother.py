@@ -30,7 +30,7 @@ class Smoother:
     """
 
     def __init__(self, series: Series, noise: Noise) -> None:
-        self._series = series
+        self._series, self.noise = series, noise
         backend, xp, n = series.backend, series.xp, series.n
         shift = state_shift(series, noise)
         self._frame = frame = state_frame(backend, shift)
@@ -54,6 +54,17 @@ class Smoother:
     def states(self) -> Array:
         """Return a path that is close to the smoothed states."""
         return self._unknowns[..., : self._series.n] @ self._frame.mT
+
+    def disturbances(self) -> Array:
+        """Return the smoothed (G w, v) of each step."""
+        return self._adjoints @ self.noise.step
+
+    def prediction_errors(self) -> Array:
+        """Return about how far each observed output is from what all the others predict."""
+        series, n = self._series, self._series.n
+        total = self._steps.adjoint_variance(self._chain.inverse_blocks())
+        variance = diagonal(series.xp, total)[..., n:] / series.counts
+        return self._adjoints[..., n:] / select(series.xp, variance > 0, variance, 1.0)[..., None, :]
 
     def score_terms(self, directions: Noise) -> tuple[Array, Array]:
         """Return Yᵀ P⁻¹ Ṗ P⁻¹ Y and tr(P⁻¹ Ṗ). The score is half their difference."""

@@ -11,14 +11,13 @@ FLAT = 1e-11
 INVOLVED = 1e-8
 
 
-def undetermined(objective: Objective, interior: Point) -> Array:
+def undetermined(objective: Objective, information: Array) -> Array:
     """Tell which parameters can change, along with others, without changing the likelihood.
 
     P is linear in the parameters, so these directions are the same everywhere. They are best
-    read at a point far from singular.
+    read from the `information` at a point far from singular.
     """
     xp = objective.series.xp
-    information = interior.axes.mT @ interior.information @ interior.axes
     own = diagonal(xp, information)
     unit = (own + 1e-3 * xp.max(own, axis=-1, keepdims=True)) ** -0.5
     scaled = information * outer(unit)

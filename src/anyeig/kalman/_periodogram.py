@@ -1,0 +1,79 @@
+"""The Fourier transform of a series, summed onto a few dozen frequencies.
+
+The frequencies are ω = (2k + 1) π / N. A smooth weight on them is taken to be linear between
+*nodes*, so that a weighted sum needs only the moments around each node.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from anyeig._backend import Array, device
+from anyeig._matrix import adjoint, identity
+from anyeig.kalman._blocks import concat
+
+# From one node to the next, det(z − A) changes by about this share.
+STEP = 0.3
+# Rounding hides how that determinant changes below this share of its largest value.
+NEGLIGIBLE = 1e-12
+
+
+class Periodogram(NamedTuple):
+    """The transforms s around each node z = e^(iω). Each field has shape (..., nodes, i, j).
+
+    They are divided by z, which makes that of a pulse in the last step a constant.
+    """
+
+    z: Array
+    count: Array  # how many frequencies belong to the node
+    mean: Array
+    scatter: Array  # the sum of (s − mean) (s − mean)ᴴ
+
+
+def periodogram(xp: Any, values: Array, a: Array) -> Periodogram:
+    """Summarise `values` (..., N, k), most finely near the poles of `a`."""
+    n_steps = values.shape[-2]
+    places = xp.arange(n_steps // 2, dtype=values.dtype, device=device(values))[:, None]
+    z = _turn(xp, (places + 0.5) / n_steps)
+    rows = xp.fft.rfft(values, n=2 * n_steps, axis=-2)[..., 1:n_steps:2, :]
+    rows = concat(xp, [xp.ones_like(z), rows * (xp.conj(z) / math.sqrt(n_steps))], axis=-1)
+
+    nodes = _nodes(xp, a, z)
+    bounds = [-1, *map(int, xp.unstack(nodes)), n_steps // 2]
+    sums = []
+    for below, node, above in zip(bounds, bounds[1:], bounds[2:], strict=False):
+        offset, near = places[below + 1 : above, :] - node, rows[..., below + 1 : above, :]
+        share = 1 - xp.maximum(offset / (below - node), offset / (above - node))
+        sums.append((near * share).mT @ xp.conj(near))
+    moments = xp.stack(sums, axis=-3)
+    count, total = moments[..., :1, :1], moments[..., 1:, :1]
+    scatter = moments[..., 1:, 1:] - total @ adjoint(xp, total) / count
+    return Periodogram(xp.take(z, nodes, axis=0)[..., None], xp.real(count), total / count, scatter)
+
+
+def _nodes(xp: Any, a: Array, z: Array) -> Array:
+    """Return which of the frequencies z (count, 1) are nodes. A batch shares them."""
+    det = xp.zeros_like(z)
+    for coefficient in xp.unstack(_characteristic_polynomial(xp, a), axis=-1):
+        det = det * z + coefficient
+    size = xp.abs(det)
+    size = size + NEGLIGIBLE * xp.max(size, axis=0)
+    change = xp.max(xp.abs(det[1:, :] - det[:-1, :]) / size[1:, :], axis=-1)
+    # Whatever A is, take it to have a pole at 1: data tend to have one.
+    least = 1 / xp.cumulative_sum(xp.ones_like(change)) + math.pi / z.shape[0]
+    change = xp.clip(xp.where(change > least, change, least) / STEP, max=1.0)
+    length = xp.floor(xp.cumulative_sum(change, include_initial=True))
+    inside = xp.nonzero(length[1:-1] > length[:-2])[0] + 1
+    ends = xp.asarray([0, z.shape[0] - 1], dtype=inside.dtype, device=device(z))
+    return xp.concat([ends[:1], inside, ends[1:]])
+
+
+def _characteristic_polynomial(xp: Any, a: Array) -> Array:
+    """Return a row of coefficients for each A, highest first, from values on the unit circle."""
+    count = a.shape[-1] + 1
+    roots = _turn(xp, xp.arange(count, dtype=a.dtype, device=device(a))[:, None, None] / count)
+    values = xp.linalg.det(identity(xp, a) - a[..., None, :, :] / roots)
+    return xp.reshape(xp.real(xp.fft.ifft(values)), (-1, count))
+
+
+def _turn(xp: Any, turns: Array) -> Array:
+    return xp.exp(2j * math.pi * xp.astype(turns, xp.complex128))
