@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, identity, select
-from anyeig.kalman._blocks import block_diagonal, eye, flatten
+from anyeig._matrix import diagonal, hermitian_part, identity, indices, select
+from anyeig.kalman._blocks import apply, block_diagonal, eye, flatten
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density, normalized
@@ -70,11 +70,29 @@ class Objective:
         value = gaussian_log_density(series.n_observed, log_det, series.freedom)
         seen, expected = smoother.score_terms(directions)
         score = xp.moveaxis((seen / scale - expected) / (2 * scale), 0, -1)
-        information = smoother.information(directions) / scale[..., None, None] ** 3
+        local = apply(axes, parameters) / size[..., None]
+        information = self._information(smoother, axes, directions, local, xp.moveaxis(seen, 0, -1))
+        information = information / scale[..., None, None] ** 3
         value = select(
             xp, xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1)), value, xp.nan
         )
         return Point(parameters * (scale / size)[..., None], value, axes, score, information)
+
+    def _information(self, smoother: Smoother, axes: Array, directions: Noise, local: Array, seen: Array) -> Array:
+        """Return the average information, with no solve for the axis that explains most of Y.
+
+        P is linear in the parameters `local`, so the information times them is `seen` / 2.
+        """
+        xp, unit = self.series.xp, identity(self.series.xp, local)
+        largest = xp.argmax(local * seen, axis=-1, keepdims=True)
+        rest = indices(xp, local)[:-1]
+        rest = xp.where(rest < largest, rest, rest + 1)
+        others = xp.astype(rest[..., None] == indices(xp, local), local.dtype)
+        rows = others.mT @ smoother.information(self.noise(others @ axes), directions)
+        left_out = unit - others.mT @ others
+        information = rows + left_out @ rows.mT
+        own = (seen / 2 - apply(information, local)) / select(xp, local != 0, local, 1.0)
+        return hermitian_part(xp, information + left_out * own[..., None])
 
     def curvature(self, point: Point) -> Array:
         """Return the information, made definite: it is singular in an unidentifiable model."""

@@ -4,11 +4,12 @@ The frequencies are ω = (2k + 1) π / N. A smooth weight on them is taken to be
 *nodes*, so that a weighted sum needs only the moments around each node.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array, device
-from anyeig._matrix import adjoint, identity
+from anyeig._matrix import adjoint, identity, select
 from anyeig.kalman._blocks import concat
 
 # From one node to the next, det(z − A) changes by about this share.
@@ -38,13 +39,16 @@ def periodogram(xp: Any, values: Array, a: Array) -> Periodogram:
     rows = concat(xp, [xp.ones_like(z), rows * (xp.conj(z) / math.sqrt(n_steps))], axis=-1)
 
     nodes = _nodes(xp, a, z)
-    bounds = [-1, *map(int, xp.unstack(nodes)), n_steps // 2]
-    sums = []
-    for below, node, above in zip(bounds, bounds[1:], bounds[2:], strict=False):
-        offset, near = places[below + 1 : above, :] - node, rows[..., below + 1 : above, :]
-        share = 1 - xp.maximum(offset / (below - node), offset / (above - node))
-        sums.append((near * share).mT @ xp.conj(near))
-    moments = xp.stack(sums, axis=-3)
+    # A frequency is shared between the node at or below it and the next one.
+    bounds = xp.astype(xp.concat([nodes, nodes[-1:] + 1]), places.dtype)
+    index = xp.searchsorted(bounds, places[:, 0], side="right")
+    below, above = (xp.take(bounds, i)[:, None] for i in (index - 1, index))
+    rising = (places - below) / (above - below)
+    columns = xp.concat([rows * (1 - rising), rows * rising], axis=-1).mT
+    rows, width = xp.conj(rows), rows.shape[-1]
+    runs = [slice(*ends) for ends in itertools.pairwise(map(int, xp.unstack(bounds)))]
+    sums = xp.stack([columns[..., run] @ rows[..., run, :] for run in runs], axis=-3)
+    moments = sums[..., :width, :] + xp.roll(sums[..., width:, :], 1, axis=-3)
     count, total = moments[..., :1, :1], moments[..., 1:, :1]
     scatter = moments[..., 1:, 1:] - total @ adjoint(xp, total) / count
     return Periodogram(xp.take(z, nodes, axis=0)[..., None], xp.real(count), total / count, scatter)
@@ -60,7 +64,8 @@ def _nodes(xp: Any, a: Array, z: Array) -> Array:
     change = xp.max(xp.abs(det[1:, :] - det[:-1, :]) / size[1:, :], axis=-1)
     # Whatever A is, take it to have a pole at 1: data tend to have one.
     least = 1 / xp.cumulative_sum(xp.ones_like(change)) + math.pi / z.shape[0]
-    change = xp.clip(xp.where(change > least, change, least) / STEP, max=1.0)
+    change = xp.where(change > least, change, least) / STEP
+    change = select(xp, change < 1, change, 1.0)
     length = xp.floor(xp.cumulative_sum(change, include_initial=True))
     inside = xp.nonzero(length[1:-1] > length[:-2])[0] + 1
     ends = xp.asarray([0, z.shape[0] - 1], dtype=inside.dtype, device=device(z))

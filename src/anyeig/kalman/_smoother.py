@@ -72,8 +72,8 @@ class Smoother:
         variances = Noise(step, from_basis(self._series.xp, self._frame, self._chain.start_block))
         return self._along(directions, self._products), self._along(directions, variances)
 
-    def information(self, directions: Noise) -> Array:
-        """Return ½ Yᵀ P⁻¹ Ṗᵢ P⁻¹ Ṗⱼ P⁻¹ Y, for directions stacked along the first axis.
+    def information(self, directions: Noise, columns: Noise) -> Array:
+        """Return ½ Yᵀ P⁻¹ Ṗᵢ P⁻¹ Ṗⱼ P⁻¹ Y, for `directions` i and `columns` j, along the first axis.
 
         This is the average of the observed and the expected information (the AI matrix of
         REML). It is semidefinite, and a row costs one solve with the factors at hand.
@@ -92,10 +92,9 @@ class Smoother:
         rows = [
             xp.moveaxis(flatten(xp, xp.concat(products)), 0, -2)
             @ xp.moveaxis(flatten(xp, direction), 0, -1)
-            for products, direction in zip((step_products, start_products), directions, strict=True)
+            for products, direction in zip((step_products, start_products), columns, strict=True)
         ]
-        twice = rows[0] + rows[1]
-        return (twice + twice.mT) / 4
+        return (rows[0] + rows[1]) / 2
 
     def _solve(self, sources: Array, start_source: Array) -> tuple[Array, Array, Array]:
         """Return the chain's unknowns, each step's adjoint, and that of the first state."""

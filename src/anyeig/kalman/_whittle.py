@@ -12,7 +12,7 @@ import math
 
 from anyeig._backend import Array
 from anyeig._matrix import adjoint, diagonal, identity, select
-from anyeig.kalman._blocks import concat, eye, pad
+from anyeig.kalman._blocks import concat, eye, outer
 from anyeig.kalman._objective import Point
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._periodogram import periodogram
@@ -35,7 +35,8 @@ class Spectrum:
     def __init__(self, series: Series, space: Parameters, smoother: Smoother) -> None:
         self._space, self._n_steps = space, series.n_steps
         xp, n, p = series.xp, series.n, series.p
-        disturbances, self._share = _fill_gaps(series, smoother)
+        disturbances, self._added = _fill_gaps(series, smoother)
+        self._n_noises = space.order - p
         z, self._count, mean, scatter = periodogram(xp, disturbances, series.a)
         dynamics = xp.astype(series.dynamics, z.dtype)[..., None, :, :]
         pencil = dynamics - (1 + OFFSET / series.n_steps) * z * eye(xp, z, n + p, n)
@@ -59,12 +60,13 @@ class Spectrum:
         return self._space.trace_form(self._count * precision, precision)
 
     def unfilled(self, parameters: Array) -> Array:
-        """Take from R about as much noise as the filling of the gaps has added."""
+        """Take from R the noise that the filling of the gaps has added."""
         space, xp = self._space, self._space.xp
-        lost = identity(xp, self._share) * (1 - xp.sqrt(self._share))[..., None]
-        kept = pad(xp, lost, space.order - lost.shape[-1], 0)
-        kept = identity(xp, kept) - kept
-        return space.vector(kept @ space.matrix(parameters) @ kept)
+        matrix = space.matrix(parameters)
+        added = self._added @ eye(xp, matrix, self._added.shape[-1], space.order, k=self._n_noises)
+        variances = diagonal(xp, matrix)
+        kept = select(xp, added[..., 0, :] < variances, 1 - added[..., 0, :] / variances)
+        return space.vector(matrix * outer(xp.sqrt(kept)))
 
     def _at(self, parameters: Array) -> Point:
         space, xp, count, jump = self._space, self._space.xp, self._count, self._jump
@@ -105,17 +107,18 @@ class Spectrum:
 
 
 def _fill_gaps(series: Series, smoother: Smoother) -> tuple[Array, Array]:
-    """Return the disturbances of a series without gaps, and the share of each output observed.
+    """Return the disturbances of a series without gaps, and the variance added to each output.
 
     Smoothed values alone would pass for process noise. So the error with which the others predict
     an observed value is weighted by 1/share. Scattered gaps then only add white noise.
     """
     xp, n, disturbances = series.xp, series.n, smoother.disturbances()
     if series.observed is None:
-        return disturbances, xp.ones_like(series.counts)
+        return disturbances, xp.zeros_like(series.counts)[..., None, :]
     observed = series.sharing.expand(series.observed[..., None])[..., 0]
     # A long gap says nothing about the values far from it.
     pairs = xp.sum(observed * xp.roll(observed, 1, axis=-2), axis=-2)
     share = xp.maximum(pairs / series.counts, series.counts / series.n_steps)
-    added = smoother.prediction_errors() * (1 / share - 1)[..., None, :]
-    return disturbances + added @ eye(xp, added, series.p, n + series.p, k=n), share
+    errors, odds = smoother.prediction_errors(), (1 / share - 1)[..., None, :]
+    variance = xp.sum(errors**2, axis=-2, keepdims=True) * odds / (share * series.n_steps)[..., None, :]
+    return disturbances + (errors * odds) @ eye(xp, errors, series.p, n + series.p, k=n), variance
