@@ -6,7 +6,7 @@ from anyeig._backend import Array, ArrayT, Nested, device
 from anyeig._errors import LinAlgError, first_failure, label
 from anyeig._matrix import hermitian_part, identity, select
 from anyeig.kalman._blocks import concat, zeros
-from anyeig.kalman._model import Model, check_count, with_model
+from anyeig.kalman._model import Model, check_constant, check_count, with_model
 from anyeig.kalman._start import gramian, stability
 
 
@@ -54,6 +54,8 @@ def output_covariance(
     n_steps = check_count("n_steps", n_steps, 1)
 
     def form(model: Model) -> Array:
+        for name in "acg":
+            check_constant(name, getattr(model, name), n_steps, f"{name}[:, None]")
         covariance = stacked_covariance(model, n_steps, burn_in)
         return model.backend.xp.astype(covariance, model.dtype, copy=False)
 

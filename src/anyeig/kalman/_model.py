@@ -93,6 +93,16 @@ def check_count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def check_constant(name: str, x: Array | None, n_steps: int, batched: str) -> None:
+    """Refuse a stack that may be meant to vary in time. `batched` is how to say that it is not."""
+    if x is not None and x.ndim > 2 and x.shape[-3] == n_steps > 1:
+        raise ValueError(
+            f"{name} of shape {tuple(x.shape)} is ambiguous: it could hold one matrix for each of "
+            f"the {n_steps} steps, or a batch of {n_steps} models. Matrices that vary in time are "
+            f"not supported. To ask for a batch, pass {batched}."
+        )
+
+
 def _in_double_precision(
     backend: Backend, named: dict[str, Any], given: dict[str, Array]
 ) -> dict[str, Array]:
@@ -145,6 +155,10 @@ def _as_matrices(xp: Any, given: dict[str, Array]) -> dict[str, Array]:
             raise ValueError(
                 f"{name} must have shape {description}; got {tuple(given[name].shape)}"
             )
+    if "y" in result and result["y"].ndim == 2:
+        batched = "y[None]" if given["y"].ndim == 2 else "y[None, :, None] (y[None] of a column)"
+        for name in "acgbd":
+            check_constant(name, result.get(name), steps, batched)
     return result
 
 

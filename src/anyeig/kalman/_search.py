@@ -21,7 +21,7 @@ POLISH_STEPS = 3
 RACE_TOLERANCE, RACE_STEPS = 1e-2, 40
 # Two of its maxima are one if their squared distance, in standard errors, is below this.
 SAME = 0.5
-DEBUG={}; EXTRA=[]
+
 
 def starts(space: Parameters, guess: Array) -> Array:
     """Stack a multiple of the identity, each corner of it, and the same with next to no Q."""
@@ -29,9 +29,6 @@ def starts(space: Parameters, guess: Array) -> Array:
     corners = 1 + (DOMINANCE - 1) * identity(xp, guess)[: space.order, :]
     quiet = select(xp, ~space.in_q, space.identity, QUIET)
     factors = xp.concat([space.identity[None, :], corners, quiet[None, :]])
-    for lv,rest in EXTRA:
-        for i in range(space._split):
-            r=select(xp, ~space.in_q, space.identity, rest); r[i]=lv; factors=xp.concat([factors,r[None]])
     return xp.reshape(factors, (-1, *[1] * (guess.ndim - 1), space.count)) * guess
 
 
@@ -70,7 +67,6 @@ def race(
             if not xp.all(is_sound := xp.isfinite(point.value)):
                 point = choose(xp, is_sound, point, objective.at(starts[0, ...]))
             climbs.append(maximize(objective, objective.at, point, tol, max_iterations))
-    DEBUG.update(steps=0, ends=ends, climbs=climbs)
     return _highest(xp, climbs, tol)
 
 

@@ -135,7 +135,7 @@ class Mixed(Sharing):
         xp, like = self.xp, self.repeats
         used = self.count - self.count % size
         members = xp.reshape(self._ranks[:used], (-1, size))
-        digits = (self._n_common + 1) ** xp.arange(size, device=device(like))
+        digits = xp.asarray([(self._n_common + 1) ** i for i in range(size)], device=device(like))
         is_common = xp.all(members < self._n_common, axis=-1)
         patterns = xp.sum(members * digits, axis=-1)
         groups = _by_pattern(xp, like, xp.where(is_common, patterns, -xp.ones_like(patterns)))
@@ -152,7 +152,8 @@ def share_steps(backend: Backend, like: Array, observed: Array | None, n_steps: 
     if not backend.is_readable(observed) or not 0 < n_bits <= MOST_BITS:
         return Sharing(xp, like, n_steps)
     bits = xp.reshape(xp.moveaxis(observed, -2, 0), (n_steps, n_bits))
-    values = 2.0 ** xp.arange(n_bits, dtype=like.dtype, device=device(like))
+    # A device's own power function need not be exact.
+    values = xp.asarray([2.0**i for i in range(n_bits)], dtype=like.dtype, device=device(like))
     return _by_pattern(xp, like, xp.astype(bits @ values, xp.int64))
 
 
