@@ -1,13 +1,17 @@
 """The mean and covariance of the stacked outputs, written out in full."""
 
+import math
 from typing import Any
 
 from anyeig._backend import Array, ArrayT, Nested, device
-from anyeig._errors import LinAlgError, first_failure, label
+from anyeig._errors import LinAlgError, check_room, first_failure, label
 from anyeig._matrix import hermitian_part, identity, select
 from anyeig.kalman._blocks import concat, zeros
 from anyeig.kalman._model import Model, check_constant, check_count, with_model
 from anyeig.kalman._start import gramian, stability
+
+# Forming P takes this many float64 arrays of its size at once: 4.0 to 4.4 by tracemalloc.
+COPIES = 4
 
 
 def output_covariance(
@@ -71,6 +75,13 @@ def output_covariance(
 def stacked_covariance(model: Model, n_steps: int, burn_in: int | None) -> Array:
     """Form P in O(N²): for t ≥ s, its block (t, s) is C A^(t−s) cov(x[s]) Cᵀ."""
     xp, p = model.backend.xp, model.c.shape[-2]
+    check_room(
+        model.backend,
+        model.a,
+        8 * COPIES * math.prod(model.batch) * (n_steps * p) ** 2,
+        f"forming P of shape {(*model.batch, n_steps * p, n_steps * p)}",
+        'Take fewer steps. fit_noise and log_likelihood(method="filter") never form P.',
+    )
     noise = model.g @ model.q @ model.g.mT
     start = _start_covariance(model, noise, burn_in)[..., None, :, :]
     powers = _powers(xp, model.a, n_steps)

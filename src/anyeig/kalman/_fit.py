@@ -13,7 +13,7 @@ from anyeig.kalman._newton import settle
 from anyeig.kalman._objective import Objective
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import DEGENERATE, is_degenerate
+from anyeig.kalman._smoother import DEGENERATE, is_degenerate, is_swamped
 from anyeig.kalman._uncertainty import standard_errors, undetermined
 from anyeig.kalman._whittle import Spectrum
 
@@ -178,6 +178,14 @@ def _fit(
     converged = climb.remaining <= tol
     share = select(xp, converged, xp.full_like(optimum.value, DEGENERATE), STALLED)
     _check_bounded(series, is_degenerate(series, noise, share[..., None], resolution**2))
+    index = first_failure(backend, is_swamped(series, noise))
+    if index is not None:
+        raise LinAlgError(
+            f"the fitted covariance of {label('y', index)} is singular to working precision: "
+            "some combination of the outputs has next to no noise. Drop one of those outputs.",
+            index,
+            "not positive definite",
+        )
     flat = undetermined(objective, information)
     q_error, r_error = space.split(standard_errors(objective, optimum, flat))
     gain = (

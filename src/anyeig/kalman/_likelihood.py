@@ -9,7 +9,7 @@ from anyeig._matrix import select
 from anyeig.kalman._dense import FACTORIZATIONS, dense_log_likelihood
 from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import Smoother, gaussian_log_density, is_degenerate, normalized
+from anyeig.kalman._smoother import Smoother, gaussian_log_density, is_degenerate, is_swamped, normalized
 
 
 def log_likelihood(
@@ -54,8 +54,8 @@ def log_likelihood(
     Raises
     ------
     LinAlgError
-        If Q or R is not a covariance matrix, or P is singular. Under a trace, a singular P
-        gives NaN.
+        If Q or R is not a covariance matrix, or P is singular to working precision. Under a
+        trace, such a P gives NaN.
 
     Examples
     --------
@@ -80,8 +80,8 @@ def _evaluate(model: Model, burn_in: int | None, method: str) -> Array:
     if index is not None:
         raise LinAlgError(
             f"the covariance of {label('y', index)} is singular to working precision, or it "
-            "overflows. Some combination of the outputs gets no noise from q or r: add a little "
-            "to the diagonal of r.",
+            "overflows. Some combination of the outputs gets too little noise from q and r: add "
+            "some to the diagonal of r.",
             index,
             "not positive definite",
         )
@@ -91,8 +91,9 @@ def _evaluate(model: Model, burn_in: int | None, method: str) -> Array:
 def _by_filter(model: Model, burn_in: int | None) -> Array:
     series, xp = Series(model, burn_in), model.backend.xp
     noise = series.noise(model.q / series.q_unit, model.r / series.r_unit)
-    noise, size = normalized(series, noise)
-    smoother = Smoother(series, noise)
+    unit_noise, size = normalized(series, noise)
+    smoother = Smoother(series, unit_noise)
     log_det = smoother.log_det + series.freedom * xp.log(size) + series.log_jacobian
     value = gaussian_log_density(series.n_observed, log_det, smoother.squares / size)
-    return select(xp, ~is_degenerate(series, noise), value, xp.nan)
+    is_lost = is_degenerate(series, unit_noise) | is_swamped(series, noise, smoother)
+    return select(xp, ~is_lost, value, xp.nan)

@@ -5,8 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from anyeig._backend import Array, Backend, device
+from anyeig._errors import check_room
 from anyeig._matrix import identity, recompose
 from anyeig.kalman._blocks import block_diagonal, flatten
+
+# A fit holds at least this many float64 arrays as large as the basis.
+COPIES = 4
 
 
 class Parameters:
@@ -24,6 +28,13 @@ class Parameters:
             blocks = (range(sizes[0]), range(sizes[0], order))
             entries += [(i, j) for block in blocks for i in block for j in block if j < i]
         self.count = len(entries)
+        check_room(
+            backend,
+            like,
+            8 * COPIES * self.count * order**2,
+            f"fitting {self.count:,} parameters",
+            'Fit fewer, with structure="diagonal" or g.',
+        )
         rows = [[0.0] * order**2 for _ in entries]
         for row, (i, j) in zip(rows, entries, strict=True):
             row[i * order + j] = row[j * order + i] = 1.0 if i == j else math.sqrt(0.5)

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array, Backend
+from anyeig._errors import check_room
 from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, may_hold, recompose, select
 from anyeig.kalman._blocks import block_diagonal, concat, eye, inner, outer, pad, zeros
 from anyeig.kalman._chain import Chain, Plan
@@ -21,6 +22,9 @@ PLAINLY_OBSERVABLE = 1e-6
 # Up to this many series, an array call costs more than the arithmetic of a large group.
 SMALL_BATCH = 4
 LONG_HORIZON = 256
+# Smoothing holds at least this many float64 a step for each state and output: 2.8 to 5.7 by
+# tracemalloc, without gaps.
+COPIES = 2
 
 
 class Noise(NamedTuple):
@@ -50,6 +54,14 @@ class Series:
         self.xp = xp = backend.xp
         self.n_steps, self.p = model.y.shape[-2:]
         self.n = n = model.a.shape[-1]
+        count = math.prod(model.batch)
+        check_room(
+            backend,
+            model.a,
+            8 * COPIES * count * self.n_steps * (n + self.p),
+            f"smoothing {count:,} series of {self.n_steps:,} steps with {n:,} states",
+            "Pass the batch in parts, or fewer steps.",
+        )
 
         self.output_unit = _output_unit(xp, backend.detach(model.y), model.observed)
         c = model.c / self.output_unit[..., None]
@@ -79,7 +91,7 @@ class Series:
         self.counts = counts * xp.ones_like(self.output_unit)
         self.n_observed = self.freedom = xp.sum(self.counts, axis=-1)
         self.log_jacobian = 2 * xp.sum(self.counts * xp.log(self.output_unit), axis=-1)
-        few_forms = self.observed is None and math.prod(model.batch) <= SMALL_BATCH
+        few_forms = self.observed is None and count <= SMALL_BATCH
         self.plan = Plan(backend, n, self.sharing, few_forms=few_forms)
 
         if burn_in is None:

@@ -3,7 +3,7 @@
 import math
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, from_basis, identity, select, to_basis
+from anyeig._matrix import diagonal, from_basis, identity, may_hold, select, to_basis
 from anyeig.kalman._blocks import block_diagonal, flatten, inner
 from anyeig.kalman._chain import Chain
 from anyeig.kalman._frame import has_spread, state_frame
@@ -19,6 +19,14 @@ BLOCK_ELEMENTS = 50_000
 DEGENERATE = 1e-13
 # Π is at least this share of R: well above rounding, and too small to cause any.
 LEAST_SHIFT = 1e-13
+# Sensors are precise if R is below this share of the outputs' noise in some direction. On 12
+# systems with more outputs than noises, the error for each value was up to 5e-5 at 1e-8, and up
+# to 4 at 1e-10.
+PRECISE = 1e-5
+# The most that rounding may change the log-likelihood by, for each observed value.
+ACCURACY = 1e-5
+# This multiple of the noise is rounded differently, and pivoted alike.
+NUDGE = 0.99
 
 
 class Smoother:
@@ -125,9 +133,33 @@ def is_degenerate(
     series: Series, noise: Noise, share: Array | float = DEGENERATE, floor: Array | float = 0.0
 ) -> Array:
     """Tell where a combination of the outputs has less than a `share` of their noise + `floor`."""
+    return ~has_spread(series.backend, _output_noise(series, noise), share, floor)
+
+
+def is_swamped(series: Series, noise: Noise, smoother: Smoother | None = None) -> Array:
+    """Tell where rounding spoils the likelihood of this noise. `smoother` saves one pass.
+
+    Precise sensors can cause that, by far more than any condition number at hand predicts. So
+    the series is smoothed again, with a multiple of the noise: only the rounding is new.
+    """
+    backend, xp, n = series.backend, series.xp, series.n
+    least = PRECISE * diagonal(xp, _output_noise(series, noise))
+    in_doubt = ~has_spread(backend, noise.step[..., n:, n:], 0.0, least)
+    if not may_hold(backend, in_doubt):
+        return in_doubt
+    noise, size = normalized(series, noise)
+    first = smoother or Smoother(series, noise)
+    second = Smoother(series, Noise(*(NUDGE * x for x in noise)))
+    change = second.log_det - series.freedom * math.log(NUDGE) - first.log_det
+    change = change + (NUDGE * second.squares - first.squares) / size
+    # Data that the model cannot explain make the log-likelihood huge, and its error with it.
+    extent = series.n_observed + xp.abs(first.squares) / size
+    return in_doubt & ~(xp.abs(change) <= ACCURACY * extent)
+
+
+def _output_noise(series: Series, noise: Noise) -> Array:
     n = series.n
-    spread = series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
-    return ~has_spread(series.backend, spread, share, floor)
+    return series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
 
 
 def gaussian_log_density(count: Array, log_det: Array, squares: Array) -> Array:
