@@ -39,6 +39,12 @@ def concat(xp: Any, matrices: list[Array], axis: int) -> Array:
     return xp.concat(matrices, axis=axis)
 
 
+def in_blocks(x: Array, each: int, most: int) -> list[Array]:
+    """Split the first axis, whose entries cost `each`, into blocks that cost at most `most`."""
+    count, together = x.shape[0], max(1, most // max(1, each))
+    return [x[i : min(i + together, count), ...] for i in range(0, count, together)]
+
+
 def flatten(xp: Any, x: Array) -> Array:
     """Merge the last two axes."""
     return xp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))

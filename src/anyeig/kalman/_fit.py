@@ -7,23 +7,26 @@ from anyeig._errors import LinAlgError, check_choice, first_failure, label
 from anyeig._matrix import diagonal, epsilon, select
 from anyeig.kalman._gain import steady_gain
 from anyeig.kalman._maximize import Climb
-from anyeig.kalman._search import climb_all, race, starts
 from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._newton import settle
 from anyeig.kalman._objective import Objective
 from anyeig.kalman._parameters import Parameters
+from anyeig.kalman._search import climb_all, race, starts
 from anyeig.kalman._series import Series
 from anyeig.kalman._smoother import DEGENERATE, is_degenerate, is_swamped
 from anyeig.kalman._uncertainty import standard_errors, undetermined
 from anyeig.kalman._whittle import Spectrum
 
-# One start missed the highest maximum on 3 of 540 random systems of up to 200 steps, and on none
-# of 85 with 2000 steps. With many parameters, the further starts would cost too much.
-SHORT_SERIES, FEW_PARAMETERS = 1000, 30
+# Up to this many steps, every start climbs the likelihood itself, and not its stand-in.
+SHORT_SERIES = 1000
+# With more parameters than this, Q and R get few corners each: a corner costs as much as a fit.
+FEW_PARAMETERS, FEW_CORNERS = 30, 4
 # On a short series the information is a rough Hessian, and may understate the rise that remains.
 SHORT_TOLERANCE, LONG_TOLERANCE = 1e-6, 5e-5
-# The spectrum describes a series well enough if this share of each output is observed.
-FEW_GAPS, WINDOW = 0.8, 24
+# The stand-in needs this share of each output. On 700 series, it hid a maximum at 20% and 44%.
+SPARSE = 0.6
+# A series is patchy if an output has less than this share, or less than half of some window.
+PATCHY, WINDOW = 0.8, 24
 # A climb that stalls this close to a singular P was on its way to an infinite likelihood.
 STALLED = 1e-8
 
@@ -98,8 +101,9 @@ def fit_noise(
     b, d : array, shapes (..., n, k) and (..., p, k), optional
         How the inputs enter the state and the outputs.
     multistart : bool, optional
-        Whether to climb from several starts and keep the highest maximum. By default, it does
-        so for up to 1000 steps and 30 parameters.
+        By default several starts compete for the highest maximum, beyond 1000 steps on a cheap
+        stand-in for the likelihood. True climbs the likelihood itself from every start, and
+        False from only one.
     tol : float, optional
         Stop when the log-likelihood is expected to rise by less than this. By default 1e-6 for
         up to 1000 steps, and 5e-5 beyond, which is a hundredth of a standard error.
@@ -223,11 +227,13 @@ def _search(
     _check_bounded(series, ~(xp.isfinite(smoother.log_det + scale) & has_noise))
     series.center(smoother.states())
     guess = scale[..., None] * guess
-    points = guess[None, ...] if multistart is False else starts(space, guess)
-    is_exact = multistart or series.n_steps <= SHORT_SERIES
+    most = space.order if multistart or space.count <= FEW_PARAMETERS else FEW_CORNERS
+    points = guess[None, ...] if multistart is False else starts(space, guess, most)
+    is_exact = multistart or series.n_steps <= SHORT_SERIES or _has_less(series, SPARSE)
     spectrum = None if is_exact else Spectrum(series, space, smoother)
-    del smoother
-    is_patchy = _is_patchy(series)
+    del smoother  # its memory
+    is_patchy = spectrum is not None and _is_patchy(series)
+    # Gaps can leave a parameter undetermined, which the stand-in does not know.
     if spectrum is None or is_patchy:
         first = objective.at(guess)
         information = first.axes.mT @ first.information @ first.axes
@@ -240,13 +246,17 @@ def _search(
 
 
 def _is_patchy(series: Series) -> bool:
-    """Tell whether gaps are many or long, so that the spectrum is a poor guide."""
+    """Tell whether gaps are many or long, so that what fills them shapes the stand-in."""
     if series.observed is None:
         return False
     xp = series.xp
     seen = xp.cumulative_sum(series.sharing.expand(series.observed[..., None]), axis=-3)
     has_hole = xp.any(seen[..., WINDOW:, :, :] - seen[..., :-WINDOW, :, :] < WINDOW / 2)
-    return bool(has_hole | xp.any(series.counts < FEW_GAPS * series.n_steps))
+    return bool(has_hole) or _has_less(series, PATCHY)
+
+
+def _has_less(series: Series, share: float) -> bool:
+    return bool(series.xp.any(series.counts < share * series.n_steps))
 
 
 def _check_sample_size(series: Series, space: Parameters, batch: tuple[int, ...]) -> None:

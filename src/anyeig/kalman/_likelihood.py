@@ -9,7 +9,13 @@ from anyeig._matrix import select
 from anyeig.kalman._dense import FACTORIZATIONS, dense_log_likelihood
 from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import Smoother, gaussian_log_density, is_degenerate, is_swamped, normalized
+from anyeig.kalman._smoother import (
+    Smoother,
+    gaussian_log_density,
+    is_degenerate,
+    is_swamped,
+    normalized,
+)
 
 
 def log_likelihood(

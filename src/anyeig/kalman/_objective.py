@@ -78,7 +78,9 @@ class Objective:
         )
         return Point(parameters * (scale / size)[..., None], value, axes, score, information)
 
-    def _information(self, smoother: Smoother, axes: Array, directions: Noise, local: Array, seen: Array) -> Array:
+    def _information(
+        self, smoother: Smoother, axes: Array, directions: Noise, local: Array, seen: Array
+    ) -> Array:
         """Return the average information, with no solve for the axis that explains most of Y.
 
         P is linear in the parameters `local`, so the information times them is `seen` / 2.

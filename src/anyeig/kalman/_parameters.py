@@ -20,7 +20,7 @@ class Parameters:
     """
 
     def __init__(self, backend: Backend, like: Array, sizes: tuple[int, int], full: bool) -> None:
-        self.backend, self._split = backend, sizes[0]
+        self.backend, self.n_noises = backend, sizes[0]
         self.xp: Any = backend.xp
         self.order = order = sum(sizes)
         entries = [(i, i) for i in range(order)]
@@ -41,7 +41,6 @@ class Parameters:
         self._rows = self.xp.asarray(rows, dtype=like.dtype, device=device(like))
         self.basis = self.xp.reshape(self._rows, (self.count, order, order))
         self.identity = self.vector(identity(self.xp, self.basis))
-        self.in_q = self.xp.asarray([i < sizes[0] for i, _ in entries], device=device(like))
 
     def matrix(self, vector: Array) -> Array:
         return self.xp.reshape(vector @ self._rows, (*vector.shape[:-1], self.order, self.order))
@@ -51,7 +50,7 @@ class Parameters:
 
     def split(self, matrix: Array) -> tuple[Array, Array]:
         """Return the blocks Q and R."""
-        m = self._split
+        m = self.n_noises
         return matrix[..., :m, :m], matrix[..., m:, m:]
 
     def congruence(self, left: Array, right: Array) -> Array:

@@ -1,11 +1,12 @@
 """Look for the highest of the likelihood's local maxima."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from anyeig._backend import Array
-from anyeig._matrix import identity, select
-from anyeig.kalman._blocks import apply
+from anyeig._backend import Array, device
+from anyeig._matrix import select
+from anyeig.kalman._blocks import apply, eye, in_blocks
 from anyeig.kalman._maximize import Climb, choose, maximize
 from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._parameters import Parameters
@@ -13,31 +14,43 @@ from anyeig.kalman._whittle import Spectrum
 
 # In a corner, one variance is this much larger than the others.
 DOMINANCE = 1e4
-# In the quiet start, Q is this share of R.
+# In the quiet start, Q is this share of R. A model that lacks a season often has a maximum there.
 QUIET = 1e-9
 # A climb from all starts takes up to this many more steps once it is within the tolerance.
 POLISH_STEPS = 3
+# Starts climb together until their steps' matrices hold this many numbers. That bounds the memory.
+BLOCK_ELEMENTS = 2_000_000
 # The stand-in only has to tell the maxima apart.
 RACE_TOLERANCE, RACE_STEPS = 1e-2, 40
 # Two of its maxima are one if their squared distance, in standard errors, is below this.
 SAME = 0.5
 
 
-def starts(space: Parameters, guess: Array) -> Array:
-    """Stack a multiple of the identity, each corner of it, and the same with next to no Q."""
-    xp = space.xp
-    corners = 1 + (DOMINANCE - 1) * identity(xp, guess)[: space.order, :]
-    quiet = select(xp, ~space.in_q, space.identity, QUIET)
-    factors = xp.concat([space.identity[None, :], corners, quiet[None, :]])
-    return xp.reshape(factors, (-1, *[1] * (guess.ndim - 1), space.count)) * guess
+def starts(space: Parameters, guess: Array, most: int) -> Array:
+    """Stack `guess`, a multiple of the identity, with its corners and the quiet start.
+
+    If Q or R has more than `most` variances, several dominate in each of its corners.
+    """
+    xp, m, p = space.xp, space.n_noises, space.order - space.n_noises
+    owners = [i % most for i in range(m)] + [most + i % most for i in range(p)]
+    corners = [[DOMINANCE if i == corner else 1.0 for i in owners] for corner in sorted({*owners})]
+    rows = [[1.0] * (m + p), *corners, [QUIET] * m + [1.0] * p]
+    factors = xp.asarray(rows, dtype=guess.dtype, device=device(guess))
+    factors = factors @ eye(xp, guess, space.order, space.count)
+    return xp.reshape(factors, (len(rows), *[1] * (guess.ndim - 1), space.count)) * guess
 
 
 def climb_all(objective: Objective, starts: Array, tol: float, max_iterations: int) -> Climb:
-    """Climb from all `starts` at once, and keep the highest maximum."""
-    xp = objective.space.xp
-    climb = maximize(objective, objective.at, objective.at(starts), tol, max_iterations, POLISH_STEPS)
-    points = [Point(*fields) for fields in zip(*map(xp.unstack, climb.point), strict=True)]
-    return _highest(xp, list(map(Climb, points, xp.unstack(climb.remaining))), tol)
+    """Climb the likelihood from all `starts`, and keep the highest maximum."""
+    series, xp = objective.series, objective.space.xp
+    each = math.prod(starts.shape[1:-1]) * series.n_steps * (series.n + series.p) ** 2
+    climbs: list[Climb] = []
+    for block in in_blocks(starts, each, BLOCK_ELEMENTS):
+        first = objective.at(block)
+        climb = maximize(objective, objective.at, first, tol, max_iterations, POLISH_STEPS)
+        points = [Point(*fields) for fields in zip(*map(xp.unstack, climb.point), strict=True)]
+        climbs += map(Climb, points, xp.unstack(climb.remaining))
+    return _highest(xp, climbs, tol)
 
 
 def race(

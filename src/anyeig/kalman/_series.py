@@ -119,7 +119,11 @@ class Series:
         # Slow poles that lie close together take many steps to be told apart.
         late = gramian(xp, self.a.mT, self.c.mT @ self.c, min(self.n_steps, LONG_HORIZON))
         late = late * _reciprocal(xp, xp.linalg.trace(late))[..., None, None]
-        return self.shaping.mT @ (self._observability + select(xp, xp.isfinite(late), late)) @ self.shaping
+        return (
+            self.shaping.mT
+            @ (self._observability + select(xp, xp.isfinite(late), late))
+            @ self.shaping
+        )
 
     def prior(self, covariance: Array) -> Array:
         """Return the chain's start: the first state has this covariance, unless it is diffuse."""

@@ -4,7 +4,7 @@ import math
 
 from anyeig._backend import Array
 from anyeig._matrix import diagonal, from_basis, identity, may_hold, select, to_basis
-from anyeig.kalman._blocks import block_diagonal, flatten, inner
+from anyeig.kalman._blocks import block_diagonal, flatten, in_blocks, inner
 from anyeig.kalman._chain import Chain
 from anyeig.kalman._frame import has_spread, state_frame
 from anyeig.kalman._series import Noise, Series
@@ -72,7 +72,9 @@ class Smoother:
         series, n = self._series, self._series.n
         total = self._steps.adjoint_variance(self._chain.inverse_blocks())
         variance = diagonal(series.xp, total)[..., n:] / series.counts
-        return self._adjoints[..., n:] / select(series.xp, variance > 0, variance, 1.0)[..., None, :]
+        return (
+            self._adjoints[..., n:] / select(series.xp, variance > 0, variance, 1.0)[..., None, :]
+        )
 
     def score_terms(self, directions: Noise) -> tuple[Array, Array]:
         """Return Yᵀ P⁻¹ Ṗ P⁻¹ Y and tr(P⁻¹ Ṗ). The score is half their difference."""
@@ -81,20 +83,17 @@ class Smoother:
         return self._along(directions, self._products), self._along(directions, variances)
 
     def information(self, directions: Noise, columns: Noise) -> Array:
-        """Return ½ Yᵀ P⁻¹ Ṗᵢ P⁻¹ Ṗⱼ P⁻¹ Y, for `directions` i and `columns` j, along the first axis.
+        """Return ½ Yᵀ P⁻¹ Ṗᵢ P⁻¹ Ṗⱼ P⁻¹ Y, with `directions` i and `columns` j stacked first.
 
         This is the average of the observed and the expected information (the AI matrix of
         REML). It is semidefinite, and a row costs one solve with the factors at hand.
         """
         xp = self._series.xp
-        count = directions.step.shape[0]
-        together = max(1, BLOCK_ELEMENTS // max(1, math.prod(self._adjoints.shape)))
+        each = math.prod(self._adjoints.shape)
         step_products, start_products = [], []
-        for begin in range(0, count, together):
-            block = slice(begin, min(begin + together, count))
-            sources = self._adjoints @ directions.step[block, ...]
-            start_source = self._first @ directions.start[block, ...]
-            _, adjoints, first = self._solve(sources, start_source)
+        blocks = [in_blocks(x, each, BLOCK_ELEMENTS) for x in directions]
+        for step, start in zip(*blocks, strict=True):
+            _, adjoints, first = self._solve(self._adjoints @ step, self._first @ start)
             step_products.append(self._adjoints.mT @ adjoints)
             start_products.append(self._first.mT @ first)
         rows = [

@@ -12,7 +12,7 @@ import math
 
 from anyeig._backend import Array
 from anyeig._matrix import adjoint, diagonal, identity, select
-from anyeig.kalman._blocks import concat, eye, outer
+from anyeig.kalman._blocks import concat, eye, in_blocks, outer
 from anyeig.kalman._objective import Point
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._periodogram import periodogram
@@ -36,7 +36,6 @@ class Spectrum:
         self._space, self._n_steps = space, series.n_steps
         xp, n, p = series.xp, series.n, series.p
         disturbances, self._added = _fill_gaps(series, smoother)
-        self._n_noises = space.order - p
         z, self._count, mean, scatter = periodogram(xp, disturbances, series.a)
         dynamics = xp.astype(series.dynamics, z.dtype)[..., None, :, :]
         pencil = dynamics - (1 + OFFSET / series.n_steps) * z * eye(xp, z, n + p, n)
@@ -49,21 +48,22 @@ class Spectrum:
     def at(self, starts: Array) -> Point:
         """Evaluate parameters stacked along the first axis like `Objective.at`, less a constant."""
         each = math.prod(self._mean.shape[:-2]) * self._space.order**2
-        count, together = starts.shape[0], max(1, BLOCK_ELEMENTS // max(1, each))
-        blocks = [starts[i : min(i + together, count), ...] for i in range(0, count, together)]
+        blocks = in_blocks(starts, each, BLOCK_ELEMENTS)
         return Point(*map(self._space.xp.concat, zip(*map(self._at, blocks), strict=True)))
 
     def information(self) -> Array:
         """Return the expected information where Q and R are the identity."""
         xp, response = self._space.xp, self._response
-        precision = adjoint(xp, response) @ xp.linalg.solve(response @ adjoint(xp, response), response)
+        precision = adjoint(xp, response) @ xp.linalg.solve(
+            response @ adjoint(xp, response), response
+        )
         return self._space.trace_form(self._count * precision, precision)
 
     def unfilled(self, parameters: Array) -> Array:
         """Take from R the noise that the filling of the gaps has added."""
         space, xp = self._space, self._space.xp
         matrix = space.matrix(parameters)
-        added = self._added @ eye(xp, matrix, self._added.shape[-1], space.order, k=self._n_noises)
+        added = self._added @ eye(xp, matrix, self._added.shape[-1], space.order, k=space.n_noises)
         variances = diagonal(xp, matrix)
         kept = select(xp, added[..., 0, :] < variances, 1 - added[..., 0, :] / variances)
         return space.vector(matrix * outer(xp.sqrt(kept)))
@@ -75,7 +75,9 @@ class Spectrum:
         response = self._response @ xp.astype(vectors, jump.dtype)[..., None, :, :]
         spectrum = (response * variances[..., None, :]) @ adjoint(xp, response)
         size = diagonal(xp, spectrum) + xp.mean(variances, axis=-1, keepdims=True) / self._n_steps
-        spectrum = spectrum + identity(xp, spectrum) * select(xp, size > 0, FLOOR * size, 1.0)[..., None]
+        spectrum = (
+            spectrum + identity(xp, spectrum) * select(xp, size > 0, FLOOR * size, 1.0)[..., None]
+        )
         precision = xp.linalg.inv(spectrum)
 
         pull = count * adjoint(xp, precision @ jump)
@@ -90,7 +92,9 @@ class Spectrum:
         weights, link = precision @ response, pull @ response
         response_precision = adjoint(xp, response) @ weights
         seen = adjoint(xp, weights) @ scatter @ weights
-        expected = self._total(count * response_precision - adjoint(xp, link) @ doubt @ link / count)
+        expected = self._total(
+            count * response_precision - adjoint(xp, link) @ doubt @ link / count
+        )
         freedom = xp.sum(diagonal(xp, expected) * variances[..., 0, :], axis=-1)
         scale = xp.sum(self._total(precision * scatter.mT), axis=(-2, -1)) / freedom
         log_det = 2 * xp.sum(count[..., 0, 0] * xp.linalg.slogdet(spectrum)[1], axis=-1)
@@ -120,5 +124,7 @@ def _fill_gaps(series: Series, smoother: Smoother) -> tuple[Array, Array]:
     pairs = xp.sum(observed * xp.roll(observed, 1, axis=-2), axis=-2)
     share = xp.maximum(pairs / series.counts, series.counts / series.n_steps)
     errors, odds = smoother.prediction_errors(), (1 / share - 1)[..., None, :]
-    variance = xp.sum(errors**2, axis=-2, keepdims=True) * odds / (share * series.n_steps)[..., None, :]
+    variance = (
+        xp.sum(errors**2, axis=-2, keepdims=True) * odds / (share * series.n_steps)[..., None, :]
+    )
     return disturbances + (errors * odds) @ eye(xp, errors, series.p, n + series.p, k=n), variance
