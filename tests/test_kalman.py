@@ -1,7 +1,10 @@
 """What `anyeig.kalman` promises, where one backend is enough to show it."""
 
 import runpy
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from scipy import linalg
 
 import anyeig
 from anyeig import kalman
+from anyeig.kalman import _fit
 from anyeig_conformance.state_space import draw, random_system, real_series, simulate
 
 TREND = np.array([[1.0, 1.0], [0.0, 1.0]])
@@ -138,6 +142,57 @@ def test_a_trend_across_a_very_long_gap(rng):
     y[5000:45_000] = np.nan
     result = kalman.fit_noise(y, TREND, c, structure="diagonal")
     assert np.all(np.abs(result.q - q) <= 4 * result.q_error)
+
+
+@pytest.mark.parametrize(
+    ("gaps", "structure"), [("none", "full"), ("scattered", "diagonal"), ("hole", "diagonal")]
+)
+def test_the_default_reaches_the_maximum_of_multistart(gaps, structure):
+    rng, t = np.random.default_rng(8), np.arange(1500)[:, None]
+    y = np.sin(2 * np.pi * t / np.reshape([52, 30, 100], (3, 1, 1))) + rng.normal(size=t.shape)
+    missing = {"none": False, "scattered": rng.random(t.shape) < 0.1, "hole": t // 90 == 7}
+    y = np.where(missing[gaps], np.nan, y)
+    default, thorough = (
+        kalman.fit_noise(y, TREND, [1, 0], structure=structure, multistart=multistart)
+        for multistart in (None, True)
+    )
+    assert np.all(default.log_likelihood > thorough.log_likelihood - 1e-3)
+
+
+def test_many_outputs_do_not_each_get_a_start():
+    y, a, c, *_ = draw(1, "ordinary", 1, 32, "diagonal", 60)
+    with mock.patch.object(_fit, "climb_all", wraps=_fit.climb_all) as climb_all:
+        kalman.fit_noise(y, a, c, structure="diagonal")
+    assert len(climb_all.call_args.args[1]) < 10
+
+
+UNDER_A_CAP = """
+import resource
+import numpy as np
+from anyeig import kalman
+
+y, many = np.ones(20_000), np.ones((50_000, 1, 1))
+resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9, 8 * 10**9))
+for request in (
+    lambda: kalman.output_covariance(0.5, 1, 1, 1, 10**6),
+    lambda: kalman.output_covariance(0.5, 1, 1, 1, len(y)),  # P alone would fit
+    lambda: kalman.log_likelihood(y, 0.5, 1, 1, 1, method="cholesky"),
+    lambda: kalman.log_likelihood(y, 0.5, 1, many, 1),
+    lambda: kalman.fit_noise(y, many, 1),
+    lambda: kalman.fit_noise(y, np.eye(200) / 2, np.ones(200)),
+):
+    try:
+        request()
+    except MemoryError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems ignore RLIMIT_AS")
+def test_requests_beyond_a_cap_on_memory_are_refused_with_their_size():
+    command = [sys.executable, "-c", UNDER_A_CAP]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+    assert output.stdout.count("GB, which does not fit in memory") == 6
 
 
 def test_an_empty_batch():

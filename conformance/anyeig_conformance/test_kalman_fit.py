@@ -61,6 +61,19 @@ def test_each_series_of_a_batch_gets_its_own_fit(target, rng, n_steps):
             assert_allclose(getattr(result, name)[i], getattr(alone, name), rtol=1e-3)
 
 
+def test_a_long_series_with_a_season_that_the_model_lacks(target):
+    """A single start ends at a lower maximum, −2346.777."""
+    y = np.sin(2 * np.pi * np.arange(1500) / 52) + np.random.default_rng(8).normal(size=1500)
+    result = fit(target, y, [[1.0, 1.0], [0.0, 1.0]], [1.0, 0.0], structure="diagonal")
+    assert_allclose(result.log_likelihood, -2316.760, atol=1e-3, rtol=0)
+
+
+def test_no_gain_for_an_explosive_state_that_no_output_sees(target, rng):
+    y = rng.standard_normal(1100).cumsum() + rng.standard_normal(1100)
+    result = fit(target, y, [[1.0, 0.0], [0.3, 1.2]], [1.0, 0.0], structure="diagonal")
+    assert_allclose(result.gain[:, 0], [kalman.fit_noise(y, 1, 1).gain[0, 0], np.nan], rtol=1e-3)
+
+
 def test_single_precision_in_and_out(target):
     result = fit(target, real_series("nile").astype(np.float32), *np.ones(2, np.float32))
     assert {x.dtype for x in result[:6]} == {np.dtype(np.float32)}

@@ -138,6 +138,46 @@ def test_precise_sensors_of_a_state_with_one_source_of_noise(target):
         assert_allclose(evaluate(target, y, a, c, q, r), expected, rtol=1e-8)
 
 
+def test_sensors_so_precise_that_rounding_would_decide_are_an_error(target):
+    rng = np.random.default_rng(1)
+    a, c, g = dynamics(rng, 4, 0.999), rng.standard_normal((3, 4)), rng.standard_normal((4, 1))
+    q, r = g @ g.T, 1e-10 * np.eye(3)
+    with pytest.raises(anyeig.LinAlgError, match="singular to working precision"):
+        evaluate(target, simulate(rng, a, c, q, r, 1000), a, c, q, r)
+
+
+def test_patterns_of_gaps_that_differ_in_one_of_many_outputs(target):
+    y, a, c, q, r, _ = draw(1, "ordinary", 1, 52, "diagonal", 40)
+    y[::2, 0] = y[::4, -1] = np.nan
+    expected = textbook_log_likelihood(y, a, c, q, r, stationary(a, q))
+    assert_allclose(evaluate(target, y, a, c, q, r), expected, rtol=1e-11)
+
+
+@pytest.mark.parametrize("name", "acgbd")
+def test_a_stack_as_long_as_the_series_is_ambiguous(target, rng, name):
+    y, inputs = rng.standard_normal((2, 6, 1))
+    model = dict.fromkeys("acgbd", 0.5) | {"inputs": target.array(inputs)}
+    alone = evaluate(target, y, q=1.0, r=1.0, **model)
+    model[name] = target.array(np.full((6, 1, 1), 0.5))
+    readings = rf"{name} of .* each of the 6 steps, or a batch .* pass "
+    with pytest.raises(ValueError, match=readings + r"y\[None\]"):
+        evaluate(target, y, q=1.0, r=1.0, **model)
+    with pytest.raises(ValueError, match=readings + r"y\[None, :, None\]"):
+        kalman.fit_noise(target.array(y[:, 0]), **model)
+    assert_allclose(evaluate(target, y[None], q=1.0, r=1.0, **model), [alone] * 6, rtol=1e-12)
+    if name in "acg":
+        model = {key: model[key] for key in "acg"} | {"q": 1.0, "r": 1.0, "n_steps": 6}
+        with pytest.raises(ValueError, match=readings + rf"{name}\[:, None\]"):
+            kalman.output_covariance(**model)
+        model[name] = model[name][:, None, ...]
+        assert kalman.output_covariance(**model).shape == (6, 1, 6, 6)
+
+
+def test_a_covariance_beyond_any_memory_is_refused(target):
+    with pytest.raises(MemoryError, match=r"P of shape \(100000000, 100000000\) needs .* GB"):
+        kalman.output_covariance(target.array(np.eye(1) / 2), 1.0, 1.0, 1.0, 10**8)
+
+
 def test_noise_far_larger_than_the_steps_of_the_series(target, rng):
     y, one = 1e6 + rng.standard_normal((500, 1)), np.eye(1)
     expected = textbook_log_likelihood(y, one / 2, one, 3e11 * one, 17 * one, 4e11 * one)

@@ -45,6 +45,7 @@ class NoiseFit(NamedTuple, Generic[ArrayT]):
         entry, and zero where the structure fixes it.
     gain : array, shape (..., n, p)
         The steady-state gain K of the update x ← x + K (y − C x). The predictor's gain is A K.
+        NaN in the rows of an explosive state that no output sees.
     identifiable : array of bool
         False if other Q and R of the same structure give the outputs the same distribution.
         The estimates are then one of many.
@@ -118,7 +119,7 @@ def fit_noise(
     Raises
     ------
     ValueError
-        If the shapes do not fit together, or there are too few samples.
+        If the shapes do not fit together or are ambiguous, or there are too few samples.
     LinAlgError
         If the likelihood has no maximum, or the iteration does not converge. In the second
         case the error's `result` holds the fit that was reached.
@@ -166,8 +167,8 @@ def _fit(
     if tol is None:
         tol = SHORT_TOLERANCE if model.y.shape[-2] <= SHORT_SERIES else LONG_TOLERANCE
     backend, xp = model.backend, model.backend.xp
+    space = Parameters(backend, model.a, (model.g.shape[-1], model.c.shape[-2]), full)
     series = Series(model)
-    space = Parameters(backend, model.a, (model.g.shape[-1], series.p), full)
     _check_sample_size(series, space, model.batch)
     # Noise smaller than the rounding of y itself is no evidence of noise.
     resolution = 4 * epsilon(xp, model.y) * xp.max(xp.abs(model.y.mT), axis=-1) / series.output_unit

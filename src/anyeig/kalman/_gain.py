@@ -1,7 +1,7 @@
 """The steady state of the filter, as the limit of ever longer segments."""
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, epsilon, from_basis, identity
+from anyeig._matrix import diagonal, epsilon, from_basis, identity, select
 from anyeig.kalman._blocks import inner, pad
 from anyeig.kalman._chain import Group
 from anyeig.kalman._frame import state_frame
@@ -33,4 +33,5 @@ def steady_gain(series: Series, noise: Noise) -> Array:
             break
         form = group.eliminate(group.assemble(form)).form[..., None, :, :]
     cross = series.c @ (from_basis(xp, frame, form[..., 0, n:, n:]) + shift)
-    return xp.linalg.solve(cross @ series.c.mT + noise.step[..., n:, n:], cross).mT
+    gain = xp.linalg.solve(cross @ series.c.mT + noise.step[..., n:, n:], cross).mT
+    return select(xp, ~series.untracked[..., None], gain, xp.nan)

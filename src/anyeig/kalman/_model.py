@@ -65,7 +65,8 @@ def _as_model(named: dict[str, Any]) -> Model:
     dtype = given["a"].dtype
     if is_complex(xp, given["a"]):
         raise TypeError("the model and its data must be real; got complex numbers")
-    eps = epsilon(xp, as_operands(a=named["a"]).arrays[0])
+    as_given = as_operands(a=named["a"])
+    eps = epsilon(as_given.backend.xp, as_given.arrays[0])
     given = _in_double_precision(backend, named, given)
     given = _as_matrices(xp, given)
     batch = batch_shape(**{name: tuple(x.shape[:-2]) for name, x in given.items()})

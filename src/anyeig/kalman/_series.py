@@ -46,6 +46,7 @@ class Series:
     sharing, observed : which steps have the same gaps, and the table of those (see `Steps`).
     counts, n_observed : how many values each output has, and their sum.
     freedom : what a diffuse start leaves of `n_observed`.
+    untracked : which states share in an explosive one that no output sees.
     log_jacobian : what the change of units took from ln det P.
     """
 
@@ -100,6 +101,7 @@ class Series:
             stable, self._n_terms = xp.ones_like(model.a[..., 0, 0], dtype=xp.bool), burn_in
         self._proper = stable[..., None, None]
         self._flat_prior: Array = None
+        self.untracked = xp.zeros_like(self.state_unit, dtype=xp.bool)
         if not backend.is_readable(stable) or not xp.all(stable):
             self._make_diffuse(~stable)
         if backend.is_readable(stable) and not xp.any(stable):
@@ -168,6 +170,7 @@ class Series:
         leak = concat(xp, [a @ unseen - own, c @ unseen], axis=-2)
         is_slow = stability(backend, own * (1 - 1 / (1 + self.n_steps)), epsilon(xp, a))[0]
         explodes = diffuse & ~is_slow & (inner(xp, leak, leak) < UNSEEN**2)
+        self.untracked = explodes[..., None] & (diagonal(xp, unseen) > UNSEEN)
         self.a = self.a - select(xp, explodes[..., None, None], own)
         self.dynamics = concat(xp, [self.a, self.c], axis=-2)
 
