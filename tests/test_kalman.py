@@ -195,8 +195,9 @@ def test_requests_beyond_a_cap_on_memory_are_refused_with_their_size():
     assert output.stdout.count("GB, which does not fit in memory") == 6
 
 
-def test_an_empty_batch():
-    assert kalman.fit_noise(np.zeros((0, 50, 1)), 1, 1).q.shape == (0, 1, 1)
+@pytest.mark.parametrize("n_steps", [50, 1500])
+def test_an_empty_batch(n_steps):
+    assert kalman.fit_noise(np.zeros((0, n_steps, 1)), 1, 1).q.shape == (0, 1, 1)
 
 
 def test_known_inputs_and_noise_shaping(rng):

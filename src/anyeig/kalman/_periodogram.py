@@ -61,10 +61,10 @@ def _nodes(xp: Any, a: Array, z: Array) -> Array:
         det = det * z + coefficient
     size = xp.abs(det)
     size = size + NEGLIGIBLE * xp.max(size, axis=0)
-    change = xp.max(xp.abs(det[1:, :] - det[:-1, :]) / size[1:, :], axis=-1)
+    change = xp.abs(det[1:, :] - det[:-1, :]) / size[1:, :]
     # Whatever A is, take it to have a pole at 1: data tend to have one.
-    least = 1 / xp.cumulative_sum(xp.ones_like(change)) + math.pi / z.shape[0]
-    change = xp.where(change > least, change, least) / STEP
+    least = 1 / xp.cumulative_sum(xp.ones_like(xp.real(z[1:, :])), axis=0) + math.pi / z.shape[0]
+    change = xp.max(xp.concat([change, least], axis=-1), axis=-1) / STEP
     change = select(xp, change < 1, change, 1.0)
     length = xp.floor(xp.cumulative_sum(change, include_initial=True))
     inside = xp.nonzero(length[1:-1] > length[:-2])[0] + 1
@@ -77,7 +77,7 @@ def _characteristic_polynomial(xp: Any, a: Array) -> Array:
     count = a.shape[-1] + 1
     roots = _turn(xp, xp.arange(count, dtype=a.dtype, device=device(a))[:, None, None] / count)
     values = xp.linalg.det(identity(xp, a) - a[..., None, :, :] / roots)
-    return xp.reshape(xp.real(xp.fft.ifft(values)), (-1, count))
+    return xp.reshape(xp.real(xp.fft.ifft(values)), (math.prod(a.shape[:-2]), count))
 
 
 def _turn(xp: Any, turns: Array) -> Array:

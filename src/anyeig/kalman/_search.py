@@ -84,16 +84,18 @@ def race(
 
 
 def _distinct(xp: Any, ends: Point, n_known: int) -> Iterator[Array]:
-    """Yield each maximum once, except those of the first `n_known` ends."""
+    """Yield each maximum once, except those of the first `n_known` ends. There is at least one."""
 
     def differs(parameters: Array) -> Array:
         move = apply(ends.axes, parameters - ends.parameters)
         return xp.sum(move * apply(ends.information, move), axis=-1) > SAME
 
-    left = xp.ones_like(ends.value, dtype=xp.bool)
+    left = xp.isfinite(ends.value)
     for i in range(n_known):
         left = left & differs(ends.parameters[i, ...])
-    while xp.any(left):
+    for n_found in range(n_known, ends.value.shape[0]):
+        if n_found and not xp.any(left):
+            return
         best = xp.argmax(select(xp, left, ends.value, -xp.inf), axis=0, keepdims=True)
         best = xp.broadcast_to(best[..., None], (1, *ends.parameters.shape[1:]))
         leader = xp.take_along_axis(ends.parameters, best, axis=0)[0, ...]
