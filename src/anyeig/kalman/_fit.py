@@ -4,25 +4,29 @@ from typing import Any, Generic, NamedTuple
 
 from anyeig._backend import Array, ArrayT, Nested
 from anyeig._errors import LinAlgError, check_choice, first_failure, label
-from anyeig._matrix import epsilon, select
+from anyeig._matrix import diagonal, epsilon, select
 from anyeig.kalman._gain import steady_gain
-from anyeig.kalman._maximize import Climb, approach, maximize, maximize_thoroughly
+from anyeig.kalman._maximize import Climb
 from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._newton import settle
-from anyeig.kalman._objective import Objective, Point
+from anyeig.kalman._objective import Objective
 from anyeig.kalman._parameters import Parameters
+from anyeig.kalman._search import climb_all, race, starts
 from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import DEGENERATE, is_degenerate
+from anyeig.kalman._smoother import DEGENERATE, is_degenerate, is_swamped
 from anyeig.kalman._uncertainty import standard_errors, undetermined
 from anyeig.kalman._whittle import Spectrum
 
-# One start missed the highest maximum on 3 of 540 random systems of up to 200 steps, and on none
-# of 85 with 2000 steps. With many parameters, the further starts would cost too much.
-SHORT_SERIES, FEW_PARAMETERS = 1000, 30
+# Up to this many steps, every start climbs the likelihood itself, and not its stand-in.
+SHORT_SERIES = 1000
+# With more parameters than this, Q and R get few corners each: a corner costs as much as a fit.
+FEW_PARAMETERS, FEW_CORNERS = 30, 4
 # On a short series the information is a rough Hessian, and may understate the rise that remains.
 SHORT_TOLERANCE, LONG_TOLERANCE = 1e-6, 5e-5
-# The spectrum describes a series well enough if this share of each output is observed.
-FEW_GAPS = 0.8
+# The stand-in needs this share of each output. On 700 series, it hid a maximum at 20% and 44%.
+SPARSE = 0.6
+# A series is patchy if an output has less than this share, or less than half of some window.
+PATCHY, WINDOW = 0.8, 24
 # A climb that stalls this close to a singular P was on its way to an infinite likelihood.
 STALLED = 1e-8
 
@@ -41,6 +45,7 @@ class NoiseFit(NamedTuple, Generic[ArrayT]):
         entry, and zero where the structure fixes it.
     gain : array, shape (..., n, p)
         The steady-state gain K of the update x ← x + K (y − C x). The predictor's gain is A K.
+        NaN in the rows of an explosive state that no output sees.
     identifiable : array of bool
         False if other Q and R of the same structure give the outputs the same distribution.
         The estimates are then one of many.
@@ -97,8 +102,9 @@ def fit_noise(
     b, d : array, shapes (..., n, k) and (..., p, k), optional
         How the inputs enter the state and the outputs.
     multistart : bool, optional
-        Whether to climb from several starts and keep the highest maximum. By default, it does
-        so for up to 1000 steps and 30 parameters.
+        By default several starts compete for the highest maximum, beyond 1000 steps on a cheap
+        stand-in for the likelihood. True climbs the likelihood itself from every start, and
+        False from only one.
     tol : float, optional
         Stop when the log-likelihood is expected to rise by less than this. By default 1e-6 for
         up to 1000 steps, and 5e-5 beyond, which is a hundredth of a standard error.
@@ -113,7 +119,7 @@ def fit_noise(
     Raises
     ------
     ValueError
-        If the shapes do not fit together, or there are too few samples.
+        If the shapes do not fit together or are ambiguous, or there are too few samples.
     LinAlgError
         If the likelihood has no maximum, or the iteration does not converge. In the second
         case the error's `result` holds the fit that was reached.
@@ -161,15 +167,15 @@ def _fit(
     if tol is None:
         tol = SHORT_TOLERANCE if model.y.shape[-2] <= SHORT_SERIES else LONG_TOLERANCE
     backend, xp = model.backend, model.backend.xp
+    space = Parameters(backend, model.a, (model.g.shape[-1], model.c.shape[-2]), full)
     series = Series(model)
-    space = Parameters(backend, model.a, (model.g.shape[-1], series.p), full)
     _check_sample_size(series, space, model.batch)
     # Noise smaller than the rounding of y itself is no evidence of noise.
     resolution = 4 * epsilon(xp, model.y) * xp.max(xp.abs(model.y.mT), axis=-1) / series.output_unit
 
     objective = Objective(series, space, len(model.batch))
     guess = xp.broadcast_to(space.identity, (*model.batch, space.count))
-    first, climb = _search(objective, guess, resolution, multistart, tol, max_iterations)
+    climb, information = _search(objective, guess, resolution, multistart, tol, max_iterations)
     optimum = settle(space, climb.point, tol)
 
     q, r = space.split(space.matrix(optimum.parameters))
@@ -177,7 +183,15 @@ def _fit(
     converged = climb.remaining <= tol
     share = select(xp, converged, xp.full_like(optimum.value, DEGENERATE), STALLED)
     _check_bounded(series, is_degenerate(series, noise, share[..., None], resolution**2))
-    flat = undetermined(objective, first)
+    index = first_failure(backend, is_swamped(series, noise))
+    if index is not None:
+        raise LinAlgError(
+            f"the fitted covariance of {label('y', index)} is singular to working precision: "
+            "some combination of the outputs has next to no noise. Drop one of those outputs.",
+            index,
+            "not positive definite",
+        )
+    flat = undetermined(objective, information)
     q_error, r_error = space.split(standard_errors(objective, optimum, flat))
     gain = (
         steady_gain(series, noise) * series.state_unit[..., None] / series.output_unit[..., None, :]
@@ -204,23 +218,46 @@ def _search(
     multistart: bool | None,
     tol: float,
     max_iterations: int,
-) -> tuple[Point, Climb]:
-    """Return the best multiple of the guess, and the climb from there."""
-    series, xp = objective.series, objective.series.xp
-    is_short = series.n_steps <= SHORT_SERIES
-    if multistart is None:
-        multistart = is_short and objective.space.count <= FEW_PARAMETERS
-    has_spectrum = not is_short and xp.all(series.counts > FEW_GAPS * series.n_steps)
-    spectrum = Spectrum(series) if has_spectrum and not multistart else None
-    first = objective.at(guess, spectrum, center=True)
-    has_noise = first.parameters[..., 0] > xp.min(resolution, axis=-1) ** 2
-    _check_bounded(series, ~(xp.isfinite(first.value) & has_noise))
-    if multistart:
-        return first, maximize_thoroughly(objective, first, tol, max_iterations)
-    point, far = first, xp.ones_like(has_noise)
-    if spectrum is not None:
-        point, far = approach(objective, first, spectrum)
-    return first, maximize(objective, point, far, tol, max_iterations)
+) -> tuple[Climb, Array]:
+    """Return the highest climb, and the information at the guess."""
+    series, space, xp = objective.series, objective.space, objective.series.xp
+    smoother = objective.smoother(guess)
+    size = xp.mean(diagonal(xp, series.noise(*space.split(space.matrix(guess))).step), axis=-1)
+    scale = smoother.squares / series.freedom / size
+    has_noise = scale > xp.min(resolution, axis=-1) ** 2
+    _check_bounded(series, ~(xp.isfinite(smoother.log_det + scale) & has_noise))
+    series.center(smoother.states())
+    guess = scale[..., None] * guess
+    most = space.order if multistart or space.count <= FEW_PARAMETERS else FEW_CORNERS
+    points = guess[None, ...] if multistart is False else starts(space, guess, most)
+    is_exact = multistart or series.n_steps <= SHORT_SERIES or _has_less(series, SPARSE)
+    spectrum = None if is_exact else Spectrum(series, space, smoother)
+    del smoother  # its memory
+    is_patchy = spectrum is not None and _is_patchy(series)
+    # Gaps can leave a parameter undetermined, which the stand-in does not know.
+    if spectrum is None or is_patchy:
+        first = objective.at(guess)
+        information = first.axes.mT @ first.information @ first.axes
+    else:
+        information = spectrum.information()
+    if spectrum is None:
+        return climb_all(objective, points, tol, max_iterations), information
+    refill = is_patchy and multistart is None
+    return race(objective, spectrum, points, refill, tol, max_iterations), information
+
+
+def _is_patchy(series: Series) -> bool:
+    """Tell whether gaps are many or long, so that what fills them shapes the stand-in."""
+    if series.observed is None:
+        return False
+    xp = series.xp
+    seen = xp.cumulative_sum(series.sharing.expand(series.observed[..., None]), axis=-3)
+    has_hole = xp.any(seen[..., WINDOW:, :, :] - seen[..., :-WINDOW, :, :] < WINDOW / 2)
+    return bool(has_hole) or _has_less(series, PATCHY)
+
+
+def _has_less(series: Series, share: float) -> bool:
+    return bool(series.xp.any(series.counts < share * series.n_steps))
 
 
 def _check_sample_size(series: Series, space: Parameters, batch: tuple[int, ...]) -> None:

@@ -66,7 +66,8 @@ def _as_model(named: dict[str, Any]) -> Model:
     dtype = given["a"].dtype
     if is_complex(xp, given["a"]):
         raise TypeError("the model and its data must be real; got complex numbers")
-    eps = epsilon(xp, as_operands(a=named["a"]).arrays[0])
+    as_given = as_operands(a=named["a"])
+    eps = epsilon(as_given.backend.xp, as_given.arrays[0])
     given = _in_double_precision(backend, named, given)
     given = _as_matrices(xp, given)
     batch = batch_shape(**{name: tuple(x.shape[:-2]) for name, x in given.items()})
@@ -95,6 +96,16 @@ def check_count(name: str, value: Any, least: int) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}; got {value}")
     return int(value)
+
+
+def check_constant(name: str, x: Array | None, n_steps: int, batched: str) -> None:
+    """Refuse a stack that may be meant to vary in time. `batched` is how to say that it is not."""
+    if x is not None and x.ndim > 2 and x.shape[-3] == n_steps > 1:
+        raise ValueError(
+            f"{name} of shape {tuple(x.shape)} is ambiguous: it could hold one matrix for each of "
+            f"the {n_steps} steps, or a batch of {n_steps} models. Matrices that vary in time are "
+            f"not supported. To ask for a batch, pass {batched}."
+        )
 
 
 def _in_double_precision(
@@ -149,6 +160,10 @@ def _as_matrices(xp: Any, given: dict[str, Array]) -> dict[str, Array]:
             raise ValueError(
                 f"{name} must have shape {description}; got {tuple(given[name].shape)}"
             )
+    if "y" in result and result["y"].ndim == 2:
+        batched = "y[None]" if given["y"].ndim == 2 else "y[None, :, None] (y[None] of a column)"
+        for name in "acgbd":
+            check_constant(name, result.get(name), steps, batched)
     return result
 
 

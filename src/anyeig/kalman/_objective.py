@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, identity, select
-from anyeig.kalman._blocks import block_diagonal, eye, flatten
+from anyeig._matrix import diagonal, hermitian_part, identity, indices, select
+from anyeig.kalman._blocks import apply, block_diagonal, eye, flatten
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density, normalized
-from anyeig.kalman._whittle import Spectrum
 
 # This share of its diagonal lifts the information above its rounding errors.
 RIDGE = 1e-11
@@ -52,36 +51,50 @@ class Objective:
             xp.reshape(start, (*start.shape[:-1], n, n)),
         )
 
-    def at(
-        self, parameters: Array, spectrum: Spectrum | None = None, *, center: bool = False
-    ) -> Point:
-        """Evaluate at the best multiple of `parameters`, which has a closed form.
+    def smoother(self, parameters: Array) -> Smoother:
+        """Smooth the series under these parameters, `normalized`, and take no derivatives."""
+        step, start = self.noise(parameters[..., None, :])
+        return Smoother(self.series, normalized(self.series, Noise(step[0, ...], start[0, ...]))[0])
 
-        The information is the average one, or the expected one if a `spectrum` is given.
-        """
+    def at(self, parameters: Array) -> Point:
+        """Evaluate at the best multiple of `parameters`, which has a closed form."""
         self.evaluations += 1
         series, xp = self.series, self.series.xp
-        axes = self.space.principal_axes(parameters)
+        axes = self.space.principal_axes(self.space.eigh(parameters)[1])
         step, start = self.noise(xp.concat([parameters[..., None, :], axes], axis=-2))
         noise, size = normalized(series, Noise(step[0, ...], start[0, ...]))
         smoother = Smoother(series, noise)
         directions = Noise(step[1:, ...], start[1:, ...])
-        if center:
-            series.center(smoother.states())
         scale = smoother.squares / series.freedom
         log_det = smoother.log_det + series.freedom * xp.log(scale) + series.log_jacobian
         value = gaussian_log_density(series.n_observed, log_det, series.freedom)
         seen, expected = smoother.score_terms(directions)
         score = xp.moveaxis((seen / scale - expected) / (2 * scale), 0, -1)
-        if spectrum is None:
-            information = smoother.information(directions) / scale[..., None, None]
-        else:
-            information = spectrum.information(noise.step, directions.step)
-        information = information / scale[..., None, None] ** 2
+        local = apply(axes, parameters) / size[..., None]
+        information = self._information(smoother, axes, directions, local, xp.moveaxis(seen, 0, -1))
+        information = information / scale[..., None, None] ** 3
         value = select(
             xp, xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1)), value, xp.nan
         )
         return Point(parameters * (scale / size)[..., None], value, axes, score, information)
+
+    def _information(
+        self, smoother: Smoother, axes: Array, directions: Noise, local: Array, seen: Array
+    ) -> Array:
+        """Return the average information, with no solve for the axis that explains most of Y.
+
+        P is linear in the parameters `local`, so the information times them is `seen` / 2.
+        """
+        xp, unit = self.series.xp, identity(self.series.xp, local)
+        largest = xp.argmax(local * seen, axis=-1, keepdims=True)
+        rest = indices(xp, local)[:-1]
+        rest = xp.where(rest < largest, rest, rest + 1)
+        others = xp.astype(rest[..., None] == indices(xp, local), local.dtype)
+        rows = others.mT @ smoother.information(self.noise(others @ axes), directions)
+        left_out = unit - others.mT @ others
+        information = rows + left_out @ rows.mT
+        own = (seen / 2 - apply(information, local)) / select(xp, local != 0, local, 1.0)
+        return hermitian_part(xp, information + left_out * own[..., None])
 
     def curvature(self, point: Point) -> Array:
         """Return the information, made definite: it is singular in an unidentifiable model."""

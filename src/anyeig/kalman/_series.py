@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from anyeig._backend import Array, Backend
+from anyeig._errors import check_room
 from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, may_hold, recompose, select
 from anyeig.kalman._blocks import block_diagonal, concat, eye, inner, outer, pad, zeros
 from anyeig.kalman._chain import Chain, Plan
@@ -21,6 +22,9 @@ PLAINLY_OBSERVABLE = 1e-6
 # Up to this many series, an array call costs more than the arithmetic of a large group.
 SMALL_BATCH = 4
 LONG_HORIZON = 256
+# Smoothing holds at least this many float64 a step for each state and output: 2.8 to 5.7 by
+# tracemalloc, without gaps.
+COPIES = 2
 
 
 class Noise(NamedTuple):
@@ -36,12 +40,13 @@ class Series:
     Attributes
     ----------
     output_unit, state_unit, q_unit, r_unit : the standard units, in the caller's.
-    dynamics : A above C.
+    dynamics, shaping : A above C, and G.
     sources : (−drive, y) for each step.
     start_source : minus the mean of the first state.
     sharing, observed : which steps have the same gaps, and the table of those (see `Steps`).
     counts, n_observed : how many values each output has, and their sum.
     freedom : what a diffuse start leaves of `n_observed`.
+    untracked : which states share in an explosive one that no output sees.
     log_jacobian : what the change of units took from ln det P.
     """
 
@@ -50,6 +55,14 @@ class Series:
         self.xp = xp = backend.xp
         self.n_steps, self.p = model.y.shape[-2:]
         self.n = n = model.a.shape[-1]
+        count = math.prod(model.batch)
+        check_room(
+            backend,
+            model.a,
+            8 * COPIES * count * self.n_steps * (n + self.p),
+            f"smoothing {count:,} series of {self.n_steps:,} steps with {n:,} states",
+            "Pass the batch in parts, or fewer steps.",
+        )
 
         self.output_unit = _output_unit(xp, backend.detach(model.y), model.observed)
         c = model.c / self.output_unit[..., None]
@@ -63,7 +76,7 @@ class Series:
 
         self.a = model.a * self.state_unit[..., None, :] / self.state_unit[..., None]
         self.c = c * self.state_unit[..., None, :]
-        self._g = g * noise_unit[..., None, :]
+        self.shaping = g * noise_unit[..., None, :]
         self.dynamics = concat(xp, [self.a, self.c], axis=-2)
         outputs = eye(xp, c, self.p, n + self.p, k=n) / self.output_unit[..., None]
         self.sources = model.y @ outputs
@@ -79,7 +92,7 @@ class Series:
         self.counts = counts * xp.ones_like(self.output_unit)
         self.n_observed = self.freedom = xp.sum(self.counts, axis=-1)
         self.log_jacobian = 2 * xp.sum(self.counts * xp.log(self.output_unit), axis=-1)
-        few_forms = self.observed is None and math.prod(model.batch) <= SMALL_BATCH
+        few_forms = self.observed is None and count <= SMALL_BATCH
         self.plan = Plan(backend, n, self.sharing, few_forms=few_forms)
 
         if burn_in is None:
@@ -88,6 +101,7 @@ class Series:
             stable, self._n_terms = xp.ones_like(model.a[..., 0, 0], dtype=xp.bool), burn_in
         self._proper = stable[..., None, None]
         self._flat_prior: Array = None
+        self.untracked = xp.zeros_like(self.state_unit, dtype=xp.bool)
         if not backend.is_readable(stable) or not xp.all(stable):
             self._make_diffuse(~stable)
         if backend.is_readable(stable) and not xp.any(stable):
@@ -96,7 +110,7 @@ class Series:
     def noise(self, q: Array, r: Array) -> Noise:
         """Return the noise for Q and R in standard units."""
         xp = self.xp
-        shaped = self._g @ q @ self._g.mT
+        shaped = self.shaping @ q @ self.shaping.mT
         step = block_diagonal(xp, shaped, r)
         start = gramian(xp, select(xp, self._proper, self.a), shaped, self._n_terms)
         return Noise(step, select(xp, self._proper, start))
@@ -107,7 +121,11 @@ class Series:
         # Slow poles that lie close together take many steps to be told apart.
         late = gramian(xp, self.a.mT, self.c.mT @ self.c, min(self.n_steps, LONG_HORIZON))
         late = late * _reciprocal(xp, xp.linalg.trace(late))[..., None, None]
-        return self._g.mT @ (self._observability + select(xp, xp.isfinite(late), late)) @ self._g
+        return (
+            self.shaping.mT
+            @ (self._observability + select(xp, xp.isfinite(late), late))
+            @ self.shaping
+        )
 
     def prior(self, covariance: Array) -> Array:
         """Return the chain's start: the first state has this covariance, unless it is diffuse."""
@@ -152,6 +170,7 @@ class Series:
         leak = concat(xp, [a @ unseen - own, c @ unseen], axis=-2)
         is_slow = stability(backend, own * (1 - 1 / (1 + self.n_steps)), epsilon(xp, a))[0]
         explodes = diffuse & ~is_slow & (inner(xp, leak, leak) < UNSEEN**2)
+        self.untracked = explodes[..., None] & (diagonal(xp, unseen) > UNSEEN)
         self.a = self.a - select(xp, explodes[..., None, None], own)
         self.dynamics = concat(xp, [self.a, self.c], axis=-2)
 

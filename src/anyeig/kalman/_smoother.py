@@ -3,8 +3,8 @@
 import math
 
 from anyeig._backend import Array
-from anyeig._matrix import diagonal, from_basis, identity, select, to_basis
-from anyeig.kalman._blocks import block_diagonal, flatten, inner
+from anyeig._matrix import diagonal, from_basis, identity, may_hold, select, to_basis
+from anyeig.kalman._blocks import block_diagonal, flatten, in_blocks, inner
 from anyeig.kalman._chain import Chain
 from anyeig.kalman._frame import has_spread, state_frame
 from anyeig.kalman._series import Noise, Series
@@ -19,6 +19,14 @@ BLOCK_ELEMENTS = 50_000
 DEGENERATE = 1e-13
 # Π is at least this share of R: well above rounding, and too small to cause any.
 LEAST_SHIFT = 1e-13
+# Sensors are precise if R is below this share of the outputs' noise in some direction. On 12
+# systems with more outputs than noises, the error for each value was up to 5e-5 at 1e-8, and up
+# to 4 at 1e-10.
+PRECISE = 1e-5
+# The most that rounding may change the log-likelihood by, for each observed value.
+ACCURACY = 1e-5
+# This multiple of the noise is rounded differently, and pivoted alike.
+NUDGE = 0.99
 
 
 class Smoother:
@@ -30,7 +38,7 @@ class Smoother:
     """
 
     def __init__(self, series: Series, noise: Noise) -> None:
-        self._series = series
+        self._series, self.noise = series, noise
         backend, xp, n = series.backend, series.xp, series.n
         shift = state_shift(series, noise)
         self._frame = frame = state_frame(backend, shift)
@@ -55,36 +63,45 @@ class Smoother:
         """Return a path that is close to the smoothed states."""
         return self._unknowns[..., : self._series.n] @ self._frame.mT
 
+    def disturbances(self) -> Array:
+        """Return the smoothed (G w, v) of each step."""
+        return self._adjoints @ self.noise.step
+
+    def prediction_errors(self) -> Array:
+        """Return about how far each observed output is from what all the others predict."""
+        series, n = self._series, self._series.n
+        total = self._steps.adjoint_variance(self._chain.inverse_blocks())
+        variance = diagonal(series.xp, total)[..., n:] / series.counts
+        return (
+            self._adjoints[..., n:] / select(series.xp, variance > 0, variance, 1.0)[..., None, :]
+        )
+
     def score_terms(self, directions: Noise) -> tuple[Array, Array]:
         """Return Yᵀ P⁻¹ Ṗ P⁻¹ Y and tr(P⁻¹ Ṗ). The score is half their difference."""
         step = self._steps.adjoint_variance(self._chain.inverse_blocks())
         variances = Noise(step, from_basis(self._series.xp, self._frame, self._chain.start_block))
         return self._along(directions, self._products), self._along(directions, variances)
 
-    def information(self, directions: Noise) -> Array:
-        """Return ½ Yᵀ P⁻¹ Ṗᵢ P⁻¹ Ṗⱼ P⁻¹ Y, for directions stacked along the first axis.
+    def information(self, directions: Noise, columns: Noise) -> Array:
+        """Return ½ Yᵀ P⁻¹ Ṗᵢ P⁻¹ Ṗⱼ P⁻¹ Y, with `directions` i and `columns` j stacked first.
 
         This is the average of the observed and the expected information (the AI matrix of
         REML). It is semidefinite, and a row costs one solve with the factors at hand.
         """
         xp = self._series.xp
-        count = directions.step.shape[0]
-        together = max(1, BLOCK_ELEMENTS // max(1, math.prod(self._adjoints.shape)))
+        each = math.prod(self._adjoints.shape)
         step_products, start_products = [], []
-        for begin in range(0, count, together):
-            block = slice(begin, min(begin + together, count))
-            sources = self._adjoints @ directions.step[block, ...]
-            start_source = self._first @ directions.start[block, ...]
-            _, adjoints, first = self._solve(sources, start_source)
+        blocks = [in_blocks(x, each, BLOCK_ELEMENTS) for x in directions]
+        for step, start in zip(*blocks, strict=True):
+            _, adjoints, first = self._solve(self._adjoints @ step, self._first @ start)
             step_products.append(self._adjoints.mT @ adjoints)
             start_products.append(self._first.mT @ first)
         rows = [
             xp.moveaxis(flatten(xp, xp.concat(products)), 0, -2)
             @ xp.moveaxis(flatten(xp, direction), 0, -1)
-            for products, direction in zip((step_products, start_products), directions, strict=True)
+            for products, direction in zip((step_products, start_products), columns, strict=True)
         ]
-        twice = rows[0] + rows[1]
-        return (twice + twice.mT) / 4
+        return (rows[0] + rows[1]) / 2
 
     def _solve(self, sources: Array, start_source: Array) -> tuple[Array, Array, Array]:
         """Return the chain's unknowns, each step's adjoint, and that of the first state."""
@@ -115,9 +132,33 @@ def is_degenerate(
     series: Series, noise: Noise, share: Array | float = DEGENERATE, floor: Array | float = 0.0
 ) -> Array:
     """Tell where a combination of the outputs has less than a `share` of their noise + `floor`."""
+    return ~has_spread(series.backend, _output_noise(series, noise), share, floor)
+
+
+def is_swamped(series: Series, noise: Noise, smoother: Smoother | None = None) -> Array:
+    """Tell where rounding spoils the likelihood of this noise. `smoother` saves one pass.
+
+    Precise sensors can cause that, by far more than any condition number at hand predicts. So
+    the series is smoothed again, with a multiple of the noise: only the rounding is new.
+    """
+    backend, xp, n = series.backend, series.xp, series.n
+    least = PRECISE * diagonal(xp, _output_noise(series, noise))
+    in_doubt = ~has_spread(backend, noise.step[..., n:, n:], 0.0, least)
+    if not may_hold(backend, in_doubt):
+        return in_doubt
+    noise, size = normalized(series, noise)
+    first = smoother or Smoother(series, noise)
+    second = Smoother(series, Noise(*(NUDGE * x for x in noise)))
+    change = second.log_det - series.freedom * math.log(NUDGE) - first.log_det
+    change = change + (NUDGE * second.squares - first.squares) / size
+    # Data that the model cannot explain make the log-likelihood huge, and its error with it.
+    extent = series.n_observed + xp.abs(first.squares) / size
+    return in_doubt & ~(xp.abs(change) <= ACCURACY * extent)
+
+
+def _output_noise(series: Series, noise: Noise) -> Array:
     n = series.n
-    spread = series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
-    return ~has_spread(series.backend, spread, share, floor)
+    return series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
 
 
 def gaussian_log_density(count: Array, log_det: Array, squares: Array) -> Array:
