@@ -138,6 +138,8 @@ def test_constants_can_be_solved_under_jit():
 
 def run_script(script):
     environment = os.environ | {"OMP_NUM_THREADS": "2", "JAX_PLATFORMS": "cpu"}
+    # jaxlib's own eigh can deadlock if XLA has no more threads than devices.
+    environment["PJRT_NPROC"] = "4"
     command = [sys.executable, "-c", textwrap.dedent(script)]
     subprocess.run(command, check=True, env=environment, timeout=300)  # a deadlock must fail
 
@@ -174,12 +176,12 @@ def test_devices_and_the_threads_of_a_callback():
     """)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("is_exported", [False, True], ids=["called back", "in XLA"])
+# An exported program cannot call back. Without x64 it has no double precision to turn to either.
+@pytest.mark.parametrize(("dtype", "is_exported"), [("f4", False), ("f8", False), ("f4", True)])
 def test_graded_matrices_under_jit(dtype, is_exported):
     a = families.graded(np.random.default_rng(0), 5, dtype)
     expected = np.stack([references.definite_values(x) for x in a])
-    with jax.enable_x64(dtype == np.float64):
+    with jax.enable_x64(dtype == "f8"):
         solve = jax.jit(lambda a: tuple(anyeig.eigh(a)))
         w, v = (jax.export.export(solve)(a).call if is_exported else solve)(a)
     checks.check_small_pairs(a, expected, np.asarray(w), np.asarray(v))
