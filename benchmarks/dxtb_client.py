@@ -4,13 +4,10 @@ python benchmarks/dxtb_client.py    (in an environment with dxtb 0.4 and the ext
 """
 
 import sys
-import warnings
 from functools import partial
 from pathlib import Path
 
 from timing import duration, ratio, seconds, table
-
-import anyeig
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import dxtb_jobs as jobs
@@ -36,5 +33,4 @@ def rows():
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", anyeig.TiedEigenvaluesWarning)
     table(["System", "Job", *jobs.SOLVERS, "Speed-up", "Difference (a.u.)"], rows())

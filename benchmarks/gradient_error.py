@@ -23,9 +23,8 @@ def by_hand(eigh):
 
 METHODS = {
     "torch.linalg.eigh": by_hand(torch.linalg.eigh),
-    'eigh, "cond"': by_hand(anyeig.eigh),
-    'eigh, "lorn"': by_hand(lambda a: anyeig.eigh(a, broadening="lorn")),
-    'eigh, "split"': by_hand(lambda a: anyeig.eigh(a, broadening="split")),
+    "eigh, factor=1e-12": by_hand(lambda a: anyeig.eigh(a, factor=1e-12)),
+    "eigh": by_hand(anyeig.eigh),
     "logm": anyeig.logm,
 }
 
@@ -55,7 +54,7 @@ def main():
     problems = [problem(gap, rng) for gap in GAPS]
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    for (name, logm), marker in zip(METHODS.items(), "xs^do", strict=True):
+    for (name, logm), marker in zip(METHODS.items(), "xsdo", strict=True):
         errors = [error(logm, *case) for case in problems]
         axes.plot(GAPS, errors, marker=marker, markersize=4, label=name)
         print(f"{name}: at worst {max(errors):.1e}")

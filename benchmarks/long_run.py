@@ -12,7 +12,6 @@ import itertools
 import os
 import sys
 import tempfile
-import warnings
 from unittest import mock
 
 import guards
@@ -170,7 +169,6 @@ def main():
     parser.add_argument("--cache", help="a folder that keeps the checked kernels between runs")
     options = parser.parse_args()
     faulthandler.enable()
-    warnings.simplefilter("ignore", anyeig.TiedEigenvaluesWarning)
     with tempfile.TemporaryDirectory() as empty:
         # numba's usual cache would hand back kernels without the checks.
         cache = options.cache or empty

@@ -11,8 +11,8 @@ pytest.importorskip("dxtb")
 
 import dxtb_jobs as jobs  # noqa: E402
 
-# dxtb weights the vectors of tied levels by their occupations, which anyeig warns of.
-pytestmark = pytest.mark.filterwarnings("ignore::anyeig.TiedEigenvaluesWarning")
+# These are closed shells, whose gradient dxtb's broadening leaves exact.
+pytestmark = pytest.mark.filterwarnings("error::anyeig.TiedEigenvaluesWarning")
 
 PADDED = "H2", "LiH", "H2O", "CH4", "SiH4"
 

@@ -140,14 +140,12 @@ def part_ties(host: Host, *arrays: Array, moves: bool, may_wait: bool) -> Arrays
     )
     if not near.any():
         return w, v, stacks.result(links)
-    outputs = values.copy(), stacks.flat(v, 2).copy(order="K") if moves else None, links
+    values, vectors = values.copy(), stacks.flat(v, 2).copy(order="K") if moves else None
+    outputs = values, vectors, links
     portable = partial(_ties.part_ties, host, moves=moves, may_wait=may_wait)
     stacks.redo(np.flatnonzero(near), outputs, portable, *zip(arrays, (2, 2, 1, 1, 2), strict=True))
-    return (
-        stacks.result(outputs[0]),
-        stacks.result(outputs[1]) if moves else v,
-        stacks.result(links),
-    )
+    v = v if vectors is None else stacks.result(vectors)
+    return stacks.result(values), v, stacks.result(links)
 
 
 def pull_back(host: Host, *arrays: Array, broadening: str | None, **options: bool) -> Arrays:
