@@ -12,7 +12,7 @@ from anyeig._backend import Array
 from anyeig._matrix import indices, select
 from anyeig._partial.goal import Goal, Ritz
 from anyeig._partial.pencil import Pencil
-from anyeig._partial.polynomial import Band, Filter, Polynomials
+from anyeig._partial.polynomial import LEAST_SINGLE_GAP, Band, Filter, Polynomials
 from anyeig._partial.spectrum import STEPS, survey
 from anyeig._partial.subspace import full_basis, rayleigh_ritz
 
@@ -25,8 +25,6 @@ _FIRST_SHRINKAGE = 0.25
 _DEGREE_GROWTH = 4  # at most, from round to round: early Ritz values misjudge the gap
 _OVERSHOOT = 3.0  # one more round costs more than a longer filter
 _MAX_SWAMPING = 1e4  # of a column by lower eigenvectors, which Rayleigh-Ritz must undo
-# A filter's relative error is about eps over the relative gap. Below this, use double precision.
-_LEAST_SINGLE_GAP = 1e-5
 # Past the surveyed end of the spectrum, relative to the band. It costs 1.5% more products.
 _MARGIN = 0.03
 # A block that stalls inside a cluster doubles, up to this factor and this many entries (1 GB).
@@ -130,7 +128,7 @@ def _choose(pencil: Pencil, goal: Goal, ritz: Ritz, band: Band, n_locked: int, c
 
 
 def _suits_single(pencil: Pencil, gap: float) -> bool:
-    return gap > _LEAST_SINGLE_GAP * pencil.norm_a and not pencil.terms.operators
+    return gap > LEAST_SINGLE_GAP * pencil.norm_a and not pencil.terms.operators
 
 
 def _affordable(pencil: Pencil, degree: float, m: int) -> int:

@@ -43,6 +43,11 @@ def safe_norms(xp: Any, x: Array) -> Array:
     return size * norms(xp, x / size[..., None, :])
 
 
+def unit(xp: Any, x: Array) -> Array:
+    """Scale each column that is not zero to length 1."""
+    return x / nonzero(xp, safe_norms(xp, x))
+
+
 def nonzero(xp: Any, divisor: Array) -> Array:
     """Replace zeros by ones, for dividing columns that are zero themselves."""
     return select(xp, divisor != 0, divisor, 1.0)

@@ -9,10 +9,17 @@ from collections.abc import Iterator
 
 from anyeig._backend import Array
 from anyeig._matrix import adjoint, to_basis
-from anyeig._partial.columns import inner, nonzero, safe_norms, zeros
+from anyeig._partial.columns import inner, unit, zeros
 from anyeig._partial.goal import Goal, Ritz
 from anyeig._partial.pencil import Pencil
-from anyeig._partial.subspace import Basis, bordered, orthonormalize, small_eigh, with_products
+from anyeig._partial.subspace import (
+    Basis,
+    bordered,
+    orthonormalize,
+    polished,
+    small_eigh,
+    with_products,
+)
 
 # The size of the basis before and after a restart, in blocks. On Laplacians and random matrices
 # twice as much saves under a tenth of the products.
@@ -40,7 +47,7 @@ def davidson_steps(pencil: Pencil, goal: Goal, start: Array) -> Iterator[Ritz]:
             basis, projected = basis.times(kept), to_basis(xp, kept, projected)
             current = adjoint(xp, kept) @ current
             if next(restarts) % _RESTARTS_TO_REFRESH == 0 and pencil.matvecs_left > _DEPTH * m:
-                basis = with_products(pencil, _polished(pencil, basis.x))
+                basis = with_products(pencil, polished(pencil, basis.x))
                 projected = adjoint(xp, basis.x) @ basis.ax
         previous = current
 
@@ -61,11 +68,5 @@ def _directions(pencil: Pencil, ritz: Ritz, basis: Basis) -> Array:
     unconverged = xp.argsort(xp.astype(ritz.excess <= 1, xp.int8), stable=True)[:count]
     x = xp.take(ritz.residuals, unconverged, axis=1)
     if pencil.preconditioner is not None:
-        x = pencil.preconditioner(x)
-        x = x / nonzero(xp, safe_norms(xp, x))
+        x = unit(xp, pencil.preconditioner(x))
     return orthonormalize(pencil.backend, x, pencil.eps, basis.x, pencil.b, basis.bx)
-
-
-def _polished(pencil: Pencil, x: Array) -> Array:
-    """Restore orthonormality by a Newton step, which leaves each column where it is."""
-    return 1.5 * x - x @ (adjoint(pencil.xp, x) @ pencil.times_b(x) / 2)

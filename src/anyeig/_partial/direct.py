@@ -2,40 +2,79 @@
 
 import math
 
+from anyeig._backend import Array, Backend
 from anyeig._checks import asymmetry_tolerance
 from anyeig._dense import decompose
-from anyeig._matrix import hermitian_part
-from anyeig._partial.columns import safe_norms
+from anyeig._errors import blank
+from anyeig._matrix import epsilon, hermitian_part, may_hold
+from anyeig._partial.columns import dots, safe_norms
+from anyeig._partial.goal import ROUNDING_FLOOR
 from anyeig._partial.operands import Operands
+from anyeig._partial.options import Request, as_tolerance
 from anyeig._partial.result import PartialEighResult
+from anyeig._partial.rows import is_uneven, row_norms
 from anyeig._problem import pose
 
 
 def solve_densely(
-    operands: Operands, k: int, which: str, on_error: str, symmetrize: bool
-) -> PartialEighResult:
-    backend, n = operands.a.backend, operands.a.n
-    xp = backend.xp
-    with backend.exact_arithmetic():
-        a, b = operands.a.to_dense(), None if operands.b is None else operands.b.to_dense()
-    tolerance = asymmetry_tolerance(operands.input_eps, symmetrize)
+    operands: Operands, request: Request, on_error: str
+) -> tuple[PartialEighResult, Array]:
+    """Solve dense operands. Also tell where large rows swamp the wanted pairs, which get NaN."""
+    backend, n, k = operands.a.backend, operands.a.n, request.k
+    xp, a, b = backend.xp, operands.a.dense, operands.b and operands.b.dense
+    tolerance = asymmetry_tolerance(operands.input_eps, request.symmetrize)
     problem = pose(a, b, on_error=on_error)._replace(tolerance=tolerance)
-    w, v = decompose(problem, "cond", None)
-    if which == "magnitude":
+    every_w, every_v = w, v = decompose(problem, "cond", None)
+    if request.which == "magnitude":
         kept = xp.sort(xp.argsort(xp.abs(w), axis=-1, stable=True)[..., n - k :], axis=-1)
         columns = xp.broadcast_to(kept[..., None, :], (*v.shape[:-1], k))
         w, v = xp.take_along_axis(w, kept, axis=-1), xp.take_along_axis(v, columns, axis=-1)
     else:
-        kept = slice(0, k) if which == "smallest" else slice(n - k, n)
+        kept = slice(0, k) if request.which == "smallest" else slice(n - k, n)
         w, v = w[..., kept], v[..., kept]
     # The product is a copy, which lets the other n − k vectors go.
     w = 1 * xp.broadcast_to(w, (*operands.batch, k))
     v = 1 * xp.broadcast_to(v, (*operands.batch, n, k))
 
     with backend.exact_arithmetic():
-        values, x = backend.detach(w), backend.detach(v)
-        bx = x if b is None else hermitian_part(xp, backend.detach(b)) @ x
-        residuals = hermitian_part(xp, backend.detach(a)) @ x - bx * values[..., None, :]
-        residual_norms = safe_norms(xp, residuals)
-    converged = xp.asarray(xp.all(xp.isfinite(values), axis=-1))
-    return PartialEighResult(w, v, residual_norms, converged, n * math.prod(operands.batch))
+        a, b = (x if x is None else hermitian_part(xp, backend.detach(x)) for x in (a, b))
+        values, x, every_w, every_v = map(backend.detach, (w, v, every_w, every_v))
+        residual_norms = safe_norms(xp, _residuals(a, b, values, x))
+        radius = xp.max(xp.abs(every_w), axis=-1)
+        is_swamped = xp.min(xp.abs(values), axis=-1) < 8 * math.sqrt(epsilon(xp, w)) * radius
+        if may_hold(backend, is_swamped):
+            is_graded = is_uneven(xp, row_norms(xp, a))
+            is_graded = is_graded if b is None else is_graded | is_uneven(xp, row_norms(xp, b))
+            is_swamped = is_swamped & is_graded
+        if may_hold(backend, is_swamped):
+            # A wrong pair may be a wanted one. Under a trace, testing all would cost every call.
+            pairs = (every_w, every_v) if backend.is_readable(values) else (values, x)
+            is_swamped = is_swamped & ~_is_sound(backend, a, b, *pairs)
+    is_swamped = xp.asarray(is_swamped)
+    if may_hold(backend, is_swamped):
+        w, v = blank(xp, is_swamped, w), blank(xp, is_swamped, v)
+    converged = xp.asarray(xp.all(xp.isfinite(backend.detach(w)), axis=-1))
+    count = n * math.prod(operands.batch)
+    return PartialEighResult(w, v, residual_norms, converged, count), is_swamped
+
+
+def _residuals(a: Array, b: Array | None, w: Array, v: Array) -> Array:
+    return a @ v - (v if b is None else b @ v) * w[..., None, :]
+
+
+def _is_sound(backend: Backend, a: Array, b: Array | None, w: Array, v: Array) -> Array:
+    """Tell where each value is its vector's Rayleigh quotient, and each residual is small.
+
+    Rounding may excuse an error only as far as the vector sees large entries, and never beyond
+    the digits that a typical row holds.
+    """
+    xp, eps = backend.xp, epsilon(backend.xp, w)
+    tol, sizes, moduli = 100 * as_tolerance(None, eps), row_norms(xp, a), xp.abs(v)
+    residuals, terms = _residuals(a, b, w, v), xp.abs(a) @ moduli
+    terms = terms + xp.min(sizes, axis=-2, keepdims=True) * moduli
+    typical = xp.sort(sizes, axis=-2)[..., a.shape[-1] // 2, :] * dots(xp, v, v)
+    noise = xp.minimum(ROUNDING_FLOOR * eps * dots(xp, moduli, terms), math.sqrt(eps) * typical)
+    is_sound = xp.abs(dots(xp, v, residuals)) <= tol * xp.abs(w) + noise
+    if backend.is_readable(w):  # the values are right, and a better residual can be had
+        is_sound = is_sound & (safe_norms(xp, residuals) <= tol * safe_norms(xp, terms))
+    return xp.all(is_sound, axis=-1)

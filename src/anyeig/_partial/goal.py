@@ -11,7 +11,7 @@ from anyeig._partial.pencil import Pencil
 # Residuals below this many eps·‖A‖ are not asked for: rounding leaves 2 to 10 of them.
 ROUNDING_FLOOR = 32
 # An eigenvalue below this many eps·‖A‖ is zero to working precision.
-_ZERO = 8
+ZERO = 8
 # Any other residual must be below this fraction of its eigenvalue, over √n. A random vector holds
 # 1/√n of each eigenvector, so a larger residual can hide one that lies that fraction further out.
 # tol·‖A‖ alone would accept such pairs wherever ‖A‖ dwarfs the wanted values.
@@ -57,8 +57,8 @@ class Goal(NamedTuple):
         """
         xp, rounding = pencil.xp, pencil.eps * pencil.norm_a
         size, limit = xp.abs(values), self.tol * pencil.norm_a
-        is_nonzero = (size > _ZERO * rounding) & ((size > found) | (found <= limit))
-        resolved = _resolution(pencil, size + self.noise * pencil.norm_a)
+        is_nonzero = (size > ZERO * rounding) & ((size > found) | (found <= limit))
+        resolved = resolution(pencil, size + self.noise * pencil.norm_a)
         floor = ROUNDING_FLOOR * rounding
         resolved = select(xp, resolved > floor, resolved, floor)
         return select(xp, is_nonzero & (resolved < limit), resolved, limit)
@@ -68,9 +68,7 @@ class Goal(NamedTuple):
         xp, x = pencil.xp, ritz.vectors[:, : self.k]
         size = xp.abs(ritz.values[: self.k]) * norms(xp, pencil.times_b(x))
         is_nonzero = size > pencil.eps * pencil.norm_a * norms(xp, x)
-        return bool(
-            xp.any(is_nonzero & (ritz.residual_norms[: self.k] > _resolution(pencil, size)))
-        )
+        return bool(xp.any(is_nonzero & (ritz.residual_norms[: self.k] > resolution(pencil, size))))
 
     def ranked(self, pencil: Pencil, values: Array, vectors: Array) -> tuple[Array, Array]:
         """Put ascending Ritz pairs in the order wanted, and note what they show of ‖A‖."""
@@ -108,7 +106,7 @@ class Goal(NamedTuple):
         return Ritz(values, x, residuals, found, found / allowed)
 
 
-def _resolution(pencil: Pencil, size: Array) -> Array:
+def resolution(pencil: Pencil, size: Array) -> Array:
     return _RESOLUTION / math.sqrt(pencil.n) * size
 
 

@@ -57,7 +57,7 @@ class ImplicitRule:
             return av_bar, -av_bar * w
         v_bar = pull_phase(xp, v, v_bar)
         g = adjoint(xp, v) @ v_bar
-        if is_inexact(backend, w, v, self._error_scale(v), None, w_bar, v_bar, g):
+        if is_inexact(backend, w, v, self.pencil.seen(v), None, w_bar, v_bar, g):
             warn()
         own = None if w_bar is None else identity(xp, g) * w_bar
         change = hermitian_part(xp, total(self._inverse_gaps(w, v) * g, own))
@@ -65,11 +65,8 @@ class ImplicitRule:
         inside_b = xp.add(*pairs(w / 2)) * change + hermitian_part(xp, g) / 2
         return v @ change - outside, outside * w - v @ inside_b
 
-    def _error_scale(self, v: Array) -> Array:
-        return self.pencil.norm_a * dots(self.pencil.xp, v, v)
-
     def _inverse_gaps(self, w: Array, v: Array) -> Array:
-        return inverse_gaps(self.pencil.xp, w, self._error_scale(v), None, "cond", None)[0]
+        return inverse_gaps(self.pencil.xp, w, self.pencil.seen(v), None, "cond", None)[0]
 
     def _solve_outside(self, w: Array, v: Array, rhs: Array) -> Array:
         """Solve (A − λⱼ B) yⱼ = rhsⱼ in the complement of V, where each system is definite."""
@@ -86,9 +83,7 @@ class ImplicitRule:
             image = pencil.terms.product(heading) - pencil.times_b(heading) * w
             curvature = dots(xp, heading, image)
             is_open = sizes > self.tol
-            is_flat = xp.abs(curvature) <= 8 * pencil.eps * pencil.norm_a * dots(
-                xp, heading, heading
-            )
+            is_flat = xp.abs(curvature) <= 8 * pencil.eps * pencil.seen(heading)
             if xp.any(is_open & is_flat) or patience.is_spent(error, step := step + 1):
                 raise LinAlgError(
                     "the eigenvectors have no derivative that can be resolved: a wanted eigenvalue "

@@ -7,18 +7,20 @@ from typing import Any
 
 from anyeig._backend import Array, Backend, device, products
 from anyeig._checks import asymmetry_tolerance
-from anyeig._matrix import real, total, widest_dtype
-from anyeig._partial.columns import draw, nonzero, norms, safe_norms
-from anyeig._partial.goal import Goal, Ritz
+from anyeig._matrix import total
+from anyeig._partial.columns import draw, norms, unit
+from anyeig._partial.costs import budget
+from anyeig._partial.definite import check_definite
+from anyeig._partial.goal import Goal
 from anyeig._partial.implicit import ImplicitRule
 from anyeig._partial.operands import Operands, gather
 from anyeig._partial.options import Request
 from anyeig._partial.pencil import Pencil
-from anyeig._partial.perturbed_leader import follow_leaders
 from anyeig._partial.result import PartialEighResult
-from anyeig._partial.search import search
-from anyeig._partial.spectrum import survey
+from anyeig._partial.routes import search_graded, search_plainly
+from anyeig._partial.search import block_size
 from anyeig._partial.terms import Terms
+from anyeig._partial.triage import Triage
 from anyeig._partial.vetting import Vetted, fault, vet
 from anyeig._phase import fix_phase
 from anyeig._random import generator
@@ -67,38 +69,36 @@ def _solve(
     b = None if operands.b is None else vet("b", operands.b, probe, tolerance)
 
     sign = -1 if request.which == "largest" else 1
-    pencil = Pencil(a.terms, sign, None, None, rng, max_matvecs=request.max_matvecs)
-    pencil.n_matvecs = _PROBE_COLUMNS
+    pencil = Pencil(a.terms, sign, None, None, rng, n_matvecs=_PROBE_COLUMNS)
     pencil.raise_norm(float(xp.max(norms(xp, a.image))) or 1.0)
     if b is not None:
-        _set_metric(pencil, b.terms)
+        check_definite(pencil, b.terms)
     if operands.preconditioner is not None:
         pencil.preconditioner = operands.preconditioner.map(backend.detach).product
         if not xp.all(xp.isfinite(pencil.preconditioner(probe))):
             raise fault("preconditioner", "not finite")
-    if b is not None or operands.preconditioner is not None:
-        # The Ritz values of these searches do not reveal ‖A‖.
-        pencil.raise_norm(survey(pencil, pencil.a, steps=8).norm)
 
     by_magnitude = request.which == "magnitude"
     goal = Goal(k, request.tol, by_magnitude, sentinels=2 * by_magnitude)
-    v0 = None if operands.v0 is None else operands.v0 / nonzero(xp, safe_norms(xp, operands.v0))
-    if request.method == "fpl":
-        if v0 is not None and sign < 0:
-            v0 = xp.flip(v0, axis=1)  # results ascend, and the leader comes first
-        ritz = follow_leaders(pencil, goal, v0, report)
-    else:
-        ritz, goal = search(pencil, goal, request.method, v0, report)
-    is_met = goal.error(pencil, ritz) <= 1
-    wide = _wider_dtype(operands)
-    if is_met and wide is not None and request.method != "fpl" and goal.is_blurred(pencil, ritz):
-        ritz, is_met = _search_in(wide, pencil, b, goal, request.method)
-    converged = xp.asarray(is_met, device=device(probe))
+    v0 = None if operands.v0 is None else unit(xp, operands.v0)
+    if v0 is not None and sign < 0:
+        v0 = xp.flip(v0, axis=1)  # results ascend, and the leader comes first
+    triage, found = Triage(pencil, goal, probe, a, b), None
+    if request.method != "dense" and triage.may_search_plainly():
+        pencil.max_matvecs = budget(operands, request, is_filtered=b is None)
+        found = search_plainly(pencil, b and b.terms, goal, request.method, v0, report)
+    if found is None or not triage.may_trust(found):
+        a, b = _untamed(operands.a, a), b and operands.b and _untamed(operands.b, b)
+        pencil = replace(pencil, terms=a.terms, max_matvecs=budget(operands, request, True))
+        pencil.preconditioner = operands.preconditioner and pencil.preconditioner
+        m = n if request.method == "dense" else block_size(a.terms, k)
+        found = search_graded(pencil, b and b.terms, goal, m, found.x if found else v0, report)
+    converged = xp.asarray(found.is_met, device=device(probe))
 
-    w = pencil.signed(ritz.values[:k])
+    w = pencil.signed(found.values)
     order = xp.argsort(w, stable=True)
-    w, residual_norms = xp.take(w, order), xp.take(ritz.residual_norms, order)
-    v = fix_phase(xp, xp.take(ritz.vectors, order, axis=1))
+    w, residual_norms = xp.take(w, order), xp.take(found.residual_norms, order)
+    v = fix_phase(xp, xp.take(found.x, order, axis=1))
     if converged:
         av, bv = _tracked_product(operands.a, a, v), _tracked_product(operands.b, b, v)
         pencil.n_matvecs += k * bool(operands.a.operators)
@@ -109,48 +109,12 @@ def _solve(
     return PartialEighResult(w * root_b, v * root_b, residual_norms, converged, pencil.n_matvecs)
 
 
-def _wider_dtype(operands: Operands) -> Any:
-    """Return the double precision to which stored single precision matrices can be raised."""
-    a, xp = operands.a, operands.a.backend.xp
-    has_operators = any(x and x.operators for x in (a, operands.b))
-    if has_operators or operands.preconditioner or xp.finfo(a.like.dtype).bits == 64:
-        return None
-    widest = widest_dtype(xp, a.like)
-    return None if widest == a.like.dtype else widest
-
-
-def _search_in(
-    dtype: Any, pencil: Pencil, b: Vetted | None, goal: Goal, method: str
-) -> tuple[Ritz, bool]:
-    """Search again in a higher precision. Return the pairs rounded, and whether they converged."""
-    xp, like = pencil.xp, pencil.terms.like
-
-    def widen(x: Array) -> Array:
-        return xp.astype(x, dtype)
-
-    wide = replace(pencil, terms=pencil.terms.map(widen), b=None, preconditioner=None)
-    if b is not None:
-        _set_metric(wide, b.terms.map(widen))
-    ritz, goal = search(wide, goal._replace(noise=pencil.eps), method, None, lambda _: None)
-    pencil.n_matvecs = wide.n_matvecs
-    values = xp.astype(ritz.values[: goal.k], real(xp, like).dtype)
-    x = xp.astype(ritz.vectors[:, : goal.k], like.dtype)
-    rounded = goal.assess(pencil, values, x, pencil.a(x), pencil.b and pencil.b(x))
-    return rounded, goal.error(wide, ritz) <= 1
-
-
-def _set_metric(pencil: Pencil, b: Terms) -> None:
-    """Check b as far as is cheap, and precondition by its diagonal."""
-    backend, xp = pencil.backend, pencil.xp
-    spectrum, diagonal = survey(pencil, b.product), b.diagonal()
-    is_definite = spectrum.nodes[0] > 0 and (diagonal is None or bool(xp.all(diagonal > 0)))
-    if is_definite and b.dense is not None:
-        is_definite = bool(xp.all(xp.isfinite(backend.cholesky(b.to_dense()))))
-    if not is_definite:
-        raise fault("b", "not positive definite")
-    pencil.b, pencil.norm_b = b.product, spectrum.norm
-    if diagonal is not None:
-        pencil.preconditioner = lambda x: x / diagonal
+def _untamed(given: Terms, vetted: Vetted) -> Vetted:
+    """Undo a scaling by the largest rows, under which the smallest may have underflowed."""
+    if vetted.factor == 1:
+        return vetted
+    terms = replace(given.map(given.backend.detach).symmetrized(), is_hermitian=True)
+    return Vetted(terms, 1.0, vetted.image / vetted.factor)
 
 
 def _tracked_product(given: Terms | None, vetted: Vetted | None, v: Array) -> Array | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from anyeig._backend import Array
 from anyeig._matrix import epsilon
-from anyeig._partial.columns import draw
+from anyeig._partial.columns import dots, draw
 from anyeig._partial.storage import Product
 from anyeig._partial.terms import Terms
 from anyeig._random import Generator
@@ -24,6 +24,7 @@ class Pencil:
     norm_b: float = 1.0
     n_matvecs: int = 0
     max_matvecs: float = math.inf
+    row_sizes: Array | None = None  # of A, where they differ too much for its norm to serve
 
     def __post_init__(self) -> None:
         self.backend, self.xp, self.n = self.terms.backend, self.terms.backend.xp, self.terms.n
@@ -47,6 +48,13 @@ class Pencil:
 
     def times_b(self, x: Array) -> Array:
         return x if self.b is None else self.b(x)
+
+    def residuals(self, values: Array, x: Array) -> Array:
+        return self.a(x) - self.times_b(x) * values
+
+    def seen(self, x: Array) -> Array:
+        """Return about |x|ᵀ|A||x|, the scale of the rounding error in each Rayleigh quotient."""
+        return dots(self.xp, x, (self.norm_a if self.row_sizes is None else self.row_sizes) * x)
 
     def draw(self, m: int) -> Array:
         return draw(self.xp, self.rng, self.n, m, self.terms.like)

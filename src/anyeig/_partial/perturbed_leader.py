@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyeig._backend import Array
-from anyeig._partial.columns import dots, nonzero, norms, project_out, safe_norms, zeros
+from anyeig._partial.columns import dots, norms, project_out, unit, zeros
 from anyeig._partial.goal import Goal, Patience, Ritz
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.storage import Product
@@ -35,7 +35,7 @@ def follow_leaders(
         is_warm = v0 is not None and j < v0.shape[1]
         if v0 is not None and is_warm:
             # The noise lets the iteration leave a start that is the wrong eigenvector.
-            x = _unit(xp, v0[:, j : j + 1]) + goal.tol**0.25 * x
+            x = unit(xp, v0[:, j : j + 1]) + goal.tol**0.25 * x
         x = _next_leader(pencil, goal, found, _deflated(xp, x, found), is_warm)
         found = xp.concat([found, _deflated(xp, x, found)], axis=1)
         report((j + 1) / goal.k)
@@ -88,7 +88,7 @@ def _anneal(
     for weight in _ANNEALING:
         if can_step():
             perturbation = weight * (x - project_out(xp, x, direction))
-            x = _unit(xp, norm * (_SHIFT * x + perturbation) - product(x))
+            x = unit(xp, norm * (_SHIFT * x + perturbation) - product(x))
     return x
 
 
@@ -137,17 +137,13 @@ def _estimate_norm(pencil: Pencil) -> None:
     for _ in range(int(min(_NORM_STEPS, max(pencil.matvecs_left / 4, 0)))):
         x = pencil.a(x)
         pencil.raise_norm(norms(pencil.xp, x)[0])
-        x = _unit(pencil.xp, x)
+        x = unit(pencil.xp, x)
 
 
 def _dot(xp: Any, x: Array, y: Array) -> float:
     return float(dots(xp, x, y)[0])
 
 
-def _unit(xp: Any, x: Array) -> Array:
-    return x / nonzero(xp, safe_norms(xp, x))
-
-
 def _deflated(xp: Any, x: Array, found: Array) -> Array:
     # Twice, because once leaves the rounding error of what it removed.
-    return _unit(xp, project_out(xp, project_out(xp, x, found), found))
+    return unit(xp, project_out(xp, project_out(xp, x, found), found))

@@ -15,6 +15,9 @@ from anyeig._partial.pencil import Pencil
 from anyeig._partial.storage import Recurrence
 from anyeig._partial.terms import Terms
 
+# A filter's relative error is about eps over the relative gap. Below this, use double precision.
+LEAST_SINGLE_GAP = 1e-5
+
 
 class Band(NamedTuple):
     """The part of the spectrum that the filter damps."""

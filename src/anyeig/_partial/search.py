@@ -37,7 +37,7 @@ def search(
     """Return the best pairs found, and the goal to judge them by."""
     xp, k = pencil.xp, goal.k
     if v0 is None:
-        return _run(pencil, goal, _steps(pencil, goal, method, None), report), goal
+        return run(pencil, goal, _steps(pencil, goal, method, None), report), goal
 
     # A warm start may be the wrong eigenvectors, with tiny residuals. The random columns beside
     # it find what it lacks, so they are watched too.
@@ -46,7 +46,7 @@ def search(
         v0 = next(davidson_steps(pencil, goal, full_basis(pencil, v0, k))).vectors[:, :k]
     while True:
         start = full_basis(pencil, v0, 1)
-        ritz = _run(pencil, goal, _steps(pencil, goal, method, start), report)
+        ritz = run(pencil, goal, _steps(pencil, goal, method, start), report)
         v0 = ritz.vectors[:, :k]
         retained = squared_norm(xp, inner(xp, v0, pencil.times_b(start)))
         # Once displaced columns of the start are the sentinels, these prove nothing.
@@ -91,9 +91,8 @@ def _wide_steps(pencil: Pencil, goal: Goal, warm: Array | None) -> Iterator[Ritz
     return davidson_steps(pencil, goal, start)
 
 
-def _run(
-    pencil: Pencil, goal: Goal, steps: Iterator[Ritz], report: Callable[[float], None]
-) -> Ritz:
+def run(pencil: Pencil, goal: Goal, steps: Iterator[Ritz], report: Callable[[float], None]) -> Ritz:
+    """Take steps until the goal is met, the products run out or the residuals stall."""
     ritz = next(steps)
     first_error = goal.error(pencil, ritz)
     grace = _SPARSE_GRACE_STEPS if pencil.terms.is_sparse and pencil.is_plain else _GRACE_STEPS

@@ -3,12 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from anyeig._backend import Array, Backend, device
 from anyeig._errors import LinAlgError, check_choice, label
 from anyeig._matrix import epsilon, real
+from anyeig._partial.costs import check_memory, may_go_dense
 from anyeig._partial.direct import solve_densely
 from anyeig._partial.iterative import solve_iteratively
 from anyeig._partial.operands import Operands, gather
@@ -20,8 +21,6 @@ from anyeig._partial.terms import own_index
 
 # A dense solve is the cheaper up to this order, or up to this many blocks.
 _SMALL_ORDER, _SMALL_BLOCKS = 256, 10
-# Up to this order (130 MB), a matrix that resists iteration is made dense.
-_AFFORDABLE_ORDER = 4096
 
 
 def partial_eigh(
@@ -113,9 +112,10 @@ def partial_eigh(
 
     with progress_bar(progress, math.prod(operands.batch)) as advance_to:
         if _is_dense_better(operands, request):
-            return solve_densely(operands, request.k, which, on_error, symmetrize)
+            return _solve_densely(operands, request, on_error)
+        check_memory(operands, request, is_dense=False)
         results = []
-        for done, index in enumerate(itertools.product(*map(range, operands.batch))):
+        for done, index in enumerate(_entries(operands)):
             with backend.exact_arithmetic():
                 report = functools.partial(advance_to, done)
                 results.append(_solve_entry(operands, index, request, on_error, report))
@@ -131,6 +131,34 @@ def _is_dense_better(operands: Operands, request: Request) -> bool:
         return method == "auto"
     is_small = a.n <= max(_SMALL_ORDER, _SMALL_BLOCKS * block_size(a, request.k))
     return method == "auto" and is_small and a.n <= request.max_matvecs
+
+
+def _entries(operands: Operands) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*map(range, operands.batch))
+
+
+def _solve_densely(operands: Operands, request: Request, on_error: str) -> PartialEighResult:
+    """Solve for all pairs, and again by levels where large rows have swamped the wanted ones."""
+    backend, xp = operands.a.backend, operands.a.backend.xp
+    check_memory(operands, request, is_dense=True)
+    with backend.exact_arithmetic():
+        operands = operands._replace(
+            a=operands.a.densified(), b=operands.b and operands.b.densified()
+        )
+    result, is_swamped = solve_densely(operands, request, on_error)
+    if not backend.is_readable(is_swamped) or not xp.any(is_swamped):
+        return result
+    # The dense solve has judged symmetry already.
+    request = request._replace(method="dense", max_matvecs=math.inf, symmetrize=True)
+    results = []
+    for index in _entries(operands):
+        if is_swamped[index]:
+            with backend.exact_arithmetic():
+                entry = _solve_entry(operands, index, request, on_error, lambda _: None)
+        else:
+            entry = PartialEighResult(*(x[(*index, ...)] for x in result[:4]), 0)
+        results.append(entry)
+    return _stacked(xp, results, operands.batch)._replace(n_matvecs=result.n_matvecs)
 
 
 def _solve_entry(
@@ -157,16 +185,9 @@ def _solve_one(
 ) -> PartialEighResult:
     """Iterate; under "auto", only until that has cost as much as a dense solve."""
     a, xp = operands.a, operands.a.backend.xp
-    trial = _matvecs_worth_a_dense_solve(operands)
-    can_go_dense = (
-        request.method == "auto"
-        and (a.n <= _AFFORDABLE_ORDER or a.dense is not None)
-        and trial + a.n <= request.max_matvecs
-    )
-    limited = request._replace(max_matvecs=trial) if can_go_dense else request
-    result = solve_iteratively(operands, limited, report)
-    if not result.converged and can_go_dense:
-        dense = solve_densely(operands, request.k, request.which, "raise", request.symmetrize)
+    result = solve_iteratively(operands, request, report)
+    if not result.converged and may_go_dense(operands, request, result.n_matvecs):
+        dense = _solve_densely(operands, request, "raise")
         return dense._replace(n_matvecs=result.n_matvecs + a.n)
     if not result.converged:
         raise _no_convergence(a.backend, result)
@@ -175,13 +196,6 @@ def _solve_one(
             "a has eigenvalues too large for its dtype. Scale it down.", (), "overflow"
         )
     return result
-
-
-def _matvecs_worth_a_dense_solve(operands: Operands) -> int:
-    # A dense solve takes about as long as 4n dense products, or n²/100 steps of a sparse filter.
-    n = operands.a.n
-    is_cheap = operands.a.is_sparse and operands.b is None and operands.preconditioner is None
-    return max(4 * n, n * n // 100 if is_cheap else 0)
 
 
 def _no_convergence(backend: Backend, result: PartialEighResult) -> LinAlgError:

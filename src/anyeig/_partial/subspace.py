@@ -118,6 +118,11 @@ def full_basis(pencil: Pencil, x: Array, m: int) -> Array:
     return orthonormal_completion(pencil.backend, x, m, pencil.rng, b=pencil.b)
 
 
+def polished(pencil: Pencil, x: Array) -> Array:
+    """Restore orthonormality by a Newton step, which leaves each column where it is."""
+    return 1.5 * x - x @ (adjoint(pencil.xp, x) @ pencil.times_b(x) / 2)
+
+
 def bordered(xp: Any, projected: Array, border: Array) -> Array:
     """Extend a Hermitian matrix by new last columns, given without their leading zeros."""
     size, (given, added) = projected.shape[0], border.shape

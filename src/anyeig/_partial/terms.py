@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anyeig._backend import Array, Backend, device, products
-from anyeig._matrix import adjoint, diagonal, total
+from anyeig._matrix import adjoint, diagonal, total, widest_dtype
 from anyeig._partial.storage import Coordinates, Product
 
 # A dense matrix is read once for half a cache line of each row of a block.
@@ -67,6 +67,9 @@ class Terms:
             parts += [operator(eye) for operator in self.operators]
         return total(*parts)
 
+    def densified(self) -> "Terms":
+        return Terms(self.backend, self.n, self.like, self.to_dense())
+
     def row_sums(self) -> Array:
         ones = self.backend.xp.ones((self.n, 1), dtype=self.like.dtype, device=device(self.like))
         return self.product(ones)
@@ -99,6 +102,13 @@ class Terms:
             self.operator_block_size,
             self.is_hermitian,
         )
+
+    def widened(self) -> "Terms":
+        """Return the matrix in the widest precision of its device, unless an operator forbids."""
+        xp = self.backend.xp
+        dtype = widest_dtype(xp, self.like)
+        is_fixed = self.operators or dtype == self.like.dtype
+        return self if is_fixed else self.map(lambda x: xp.astype(x, dtype))
 
     def plus(self, other: "Terms") -> "Terms":
         """Add the stored parts of another matrix. Sparse entries at one place become one."""

@@ -1,0 +1,56 @@
+"""Decide whether b is positive definite."""
+
+import itertools
+import math
+
+from anyeig._backend import products
+from anyeig._errors import LinAlgError
+from anyeig._partial.conjugate import conjugate_gradients
+from anyeig._partial.pencil import Pencil
+from anyeig._partial.rows import balanced_sizes
+from anyeig._partial.terms import Terms
+from anyeig._partial.vetting import fault
+
+# The chance that a random vector holds too little of a negative direction to show it.
+_RISK = 1e-7
+
+
+def check_definite(pencil: Pencil, b: Terms) -> None:
+    """Raise unless a Hermitian b is positive definite to working precision."""
+    xp, diagonal = pencil.xp, b.diagonal()
+    if diagonal is not None and not xp.all(diagonal > 0):
+        is_definite = False
+    elif b.dense is not None:
+        is_definite = bool(xp.all(xp.isfinite(b.backend.cholesky(b.to_dense()))))
+    else:
+        is_definite = _is_definite_by_products(pencil, b)
+    if not is_definite:
+        raise fault("b", "not positive definite")
+
+
+def _is_definite_by_products(pencil: Pencil, b: Terms) -> bool:
+    """Solve a system with a random right side, in O(n) memory.
+
+    While their curvatures are positive, conjugate gradients cannot shrink the part of the residual
+    that lies along an eigenvalue ≤ 0. So convergence shows that there is no such part.
+    """
+    xp, n, sizes, b = pencil.xp, b.n, b.diagonal(), b.widened()
+    rhs = pencil.draw(1)
+    root = xp.sqrt(balanced_sizes(pencil, b.product) if sizes is None else sizes)
+    steps = conjugate_gradients(
+        xp, lambda x: b.product(x / root) / root, xp.astype(rhs, b.like.dtype)
+    )
+    # A mass matrix takes dozens of steps, and a Laplacian in three dimensions fewer than this.
+    # What takes more is mostly long or flat, and then its factor is small.
+    patience = 200 + 5 * math.isqrt(n)
+    for count, step in enumerate(itertools.islice(steps, 10_000 + 20 * n)):
+        if not float(step.curvature[0]) > pencil.eps:
+            return False
+        if float(step.residual_norms[0]) < _RISK / math.sqrt(n):
+            return True
+        if count == patience and b.is_sparse and b.sparse is not None:
+            pivot = products().least_pivot(b.backend, b.sparse)
+            if pivot is not None:
+                return pivot > math.sqrt(n) * pencil.eps
+    message = "b is too ill-conditioned for its products to show that it is positive definite."
+    raise LinAlgError(f'{message} Pass it as a matrix, or method="dense".', cause="ill-conditioned")

@@ -1,0 +1,164 @@
+"""The search for a pencil whose rows differ widely in size: penalties, or mixed units.
+
+It is LOBPCG (Knyazev 2001) on fresh products, since stored ones would keep the rounding error of
+the large rows. The preconditioner is a Chebyshev polynomial of A − σB balanced to rows of size 1,
+whose degree then depends on the small rows alone.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from anyeig._backend import Array
+from anyeig._matrix import identity, indices, select
+from anyeig._partial.columns import dots, nonzero, project_out, safe_norms, unit
+from anyeig._partial.conjugate import conjugate_gradients
+from anyeig._partial.goal import Goal, Ritz
+from anyeig._partial.graded import Grading
+from anyeig._partial.levels import ritz_by_levels
+from anyeig._partial.pencil import Pencil
+from anyeig._partial.polynomial import LEAST_SINGLE_GAP, Band, Filter, Polynomials
+from anyeig._partial.spectrum import survey
+from anyeig._partial.storage import Coordinates, Product
+from anyeig._partial.subspace import full_basis, orthonormalize, polished
+from anyeig._partial.terms import Terms
+
+# The degree, times the root of the relative gap.
+_DEGREE, _HIGHEST_DEGREE = 2.0, 2000
+# Rows this much larger than those on which a vector lives only follow it.
+_STIFF = 1e3
+_RELAXATIONS, _RELAXATION_STEPS = 4, 300
+
+
+def stiff_steps(
+    grading: Grading, b: Terms | None, goal: Goal, m: int, warm: Array | None
+) -> Iterator[Ritz]:
+    """Yield ever better Ritz pairs, from a block of m columns."""
+    pencil, xp = grading.pencil, grading.pencil.xp
+    x = identity(xp, grading.a[:, 0]) if m == pencil.n else pencil.draw(m)
+    x = xp.astype(x, pencil.terms.like.dtype) / xp.sqrt(grading.b)
+    if warm is not None and m < pencil.n:
+        # The noise lets the search leave a start that is the wrong eigenvectors.
+        warm = warm[:, : min(goal.k, warm.shape[1])]
+        warm = warm / nonzero(xp, safe_norms(xp, xp.sqrt(grading.b) * warm))
+        count = warm.shape[1]
+        x = xp.concat([warm + goal.tol**0.25 * x[:, :count], x[:, count:]], axis=1)
+    basis, previous = full_basis(pencil, x, m), x[:, :0]
+    inverse = _Inverse(grading, b)
+    while True:
+        values, x = goal.ranked(pencil, *ritz_by_levels(pencil, basis))
+        kept = min(m, goal.watched) if m == pencil.n else m
+        values, x = values[:kept], x[:, :kept]
+        ritz = shown = grading.measure(goal, values, x)
+        directions = [previous]
+        if goal.error(pencil, ritz) <= 1:
+            shown = _relaxed(grading, goal, ritz)
+            directions.append(shown.vectors - x)
+        yield shown
+
+        order = xp.argsort(xp.astype(shown.excess <= 1, xp.int8), stable=True)
+        active = order[: int(xp.count_nonzero(shown.excess > 1))]
+        directions.append(inverse.corrections(goal, ritz, active))
+        basis, previous = polished(pencil, x), xp.take(x, active, axis=1)
+        for block in reversed(directions):
+            if block.shape[1] and basis.shape[1] < pencil.n:
+                b_basis = pencil.b and pencil.b(basis)
+                block = block / nonzero(xp, safe_norms(xp, xp.sqrt(grading.b) * block))
+                added = orthonormalize(pencil.backend, block, pencil.eps, basis, pencil.b, b_basis)
+                basis = xp.concat([basis, added], axis=1)
+        if basis.shape[1] == kept:
+            return
+
+
+def _relaxed(grading: Grading, goal: Goal, ritz: Ritz) -> Ritz:
+    """Solve for the entries in the stiff rows, whose error is too small for Rayleigh-Ritz."""
+    pencil, xp, values, x = grading.pencil, grading.pencil.xp, ritz.values, ritz.vectors
+    weights = grading.weights(values)
+    compliance = dots(xp, grading.b * x, grading.b * x / weights)
+    root = select(xp, weights * compliance > _STIFF * grading.b, 1 / xp.sqrt(weights))
+    ritz = grading.confirm(goal, ritz)
+    for _ in range(_RELAXATIONS):
+        if goal.error(pencil, ritz) <= 1 or not xp.any(root > 0):
+            break
+        size = nonzero(xp, safe_norms(xp, root * ritz.residuals))
+        steps = conjugate_gradients(
+            xp, lambda y: root * pencil.residuals(values, root * y), root * ritz.residuals / size
+        )
+        for step in itertools.islice(steps, _RELAXATION_STEPS):
+            if xp.all(step.residual_norms < pencil.eps**0.75) or pencil.matvecs_left < 0:
+                break
+        x = x - root * step.solution * size
+        ritz = grading.confirm(goal, grading.measure(goal, values, x))
+    return ritz
+
+
+class _Inverse:
+    """Applies about the inverse of A − σB, where σ is the first value that is not yet found."""
+
+    def __init__(self, grading: Grading, b: Terms | None) -> None:
+        self.grading, self.b, self.degree, self.ceiling = grading, b, 1, 0.0
+
+    def corrections(self, goal: Goal, ritz: Ritz, active: Array) -> Array:
+        grading, pencil, xp = self.grading, self.grading.pencil, self.grading.pencil.xp
+        residuals, first = xp.take(ritz.residuals, active, axis=1), int(active[0])
+        if pencil.preconditioner is not None:
+            return pencil.preconditioner(unit(xp, residuals))
+        shift = ritz.values[first]
+        # Under "magnitude" the guard columns lie between the two ends.
+        side = -1 if goal.by_magnitude and shift > xp.mean(ritz.values[goal.k :]) else 1
+        root = xp.sqrt(grading.weights(shift))
+        # The eigenvalues of the balanced matrix that the Ritz pairs stand for.
+        nodes = side * (ritz.values - shift) / safe_norms(xp, root * ritz.vectors) ** 2
+        self.ceiling = self.ceiling or self._ceiling()
+        gap = max(float(xp.max(nodes)), float(ritz.residual_norms[first])) / self.ceiling
+        affordable = pencil.matvecs_left / active.shape[0] - 8
+        wanted = _DEGREE / math.sqrt(gap + pencil.eps)
+        self.degree = int(max(1, min(wanted, 2 * self.degree, _HIGHEST_DEGREE, affordable)))
+        low = min((_DEGREE / self.degree) ** 2, 0.25)
+        band = Band(low * self.ceiling, self.ceiling)
+
+        # The polynomial grows on the pairs already found, so they are projected out in time.
+        growth = float(xp.max(band.rates(xp, nodes)[: first + 1]))
+        segment, source, locked = max(1, int(10 / (growth + pencil.eps))), residuals / root, None
+        if first and segment < self.degree:
+            found = unit(xp, pencil.times_b(ritz.vectors[:, :first]) / root)
+            locked, segment = xp.linalg.qr(found)[0], 1
+            source = project_out(xp, source, locked)
+        terms = self._balanced(float(shift), 1 / root)
+        balanced = Pencil(terms, side, None, None, pencil.rng)
+        in_single = terms.is_sparse and low > LEAST_SINGLE_GAP
+        chosen = Filter(band, self.degree, in_single, self.degree if locked is None else segment)
+        shifts = xp.zeros_like(xp.real(source[0, :]))
+        change = Polynomials(balanced).change(chosen, shifts, unit(xp, source), locked)
+        pencil.n_matvecs += balanced.n_matvecs
+        return (change if locked is None else project_out(xp, change, locked)) / root
+
+    def _ceiling(self) -> float:
+        """Bound the norms of A and B, balanced. That bounds A − σB, balanced, for any σ."""
+        pencil = self.grading.pencil
+
+        def norm(product: Product, sizes: Array) -> float:
+            root = pencil.xp.sqrt(sizes)
+            return survey(pencil, lambda x: product(x / root) / root).norm
+
+        of_b = 1.0 if pencil.b is None else norm(pencil.b, self.grading.b)
+        return 1.1 * max(norm(pencil.a, self.grading.a), of_b)
+
+    def _balanced(self, shift: float, scale: Array) -> Terms:
+        """Return scale·(sign·A − shift·B)·scale: sparse if both are, for the fused kernel."""
+        pencil, xp, a = self.grading.pencil, self.grading.pencil.xp, self.grading.pencil.terms
+        if a.sparse is None or not a.is_sparse or (self.b and not self.b.is_sparse):
+
+            def product(x: Array) -> Array:
+                x = scale * x
+                return scale * (pencil.signed(a.product(x)) - shift * pencil.times_b(x))
+
+            return Terms(a.backend, a.n, a.like, operators=(product,))
+        places = xp.astype(indices(xp, scale[:, 0]), a.sparse.rows.dtype)
+        ones = xp.ones_like(scale[:, 0], dtype=a.like.dtype)
+        b = (self.b and self.b.sparse) or Coordinates(places, places, ones, a.sparse.shape)
+        both = a.sparse._replace(values=pencil.signed(a.sparse.values))
+        both = both.plus(xp, b._replace(values=-shift * b.values))
+        left, right = (xp.take(scale[:, 0], where) for where in both[:2])
+        return replace(a, sparse=both._replace(values=left * both.values * right))
