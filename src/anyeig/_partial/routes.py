@@ -76,6 +76,7 @@ def search_graded(
     wide.row_sizes = rows = balanced_sizes(wide, wide.a)
     grading = Grading(wide, rows, balanced_sizes(wide, b.product) if b else xp.ones_like(rows))
     v0 = None if v0 is None else xp.astype(v0, wide.terms.like.dtype)
+    goal = goal._replace(noise=pencil.eps)
     ritz = run(wide, goal, stiff_steps(grading, b, goal, m, v0), report)
     found = _rounded(pencil, wide, goal, ritz)
     if grading.is_drowned(ritz.values[: goal.k], ritz.vectors[:, : goal.k]):

@@ -5,16 +5,15 @@ the large rows. The preconditioner is a Chebyshev polynomial of A − σB balanc
 whose degree then depends on the small rows alone.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from anyeig._backend import Array
-from anyeig._matrix import identity, indices, select
-from anyeig._partial.columns import dots, nonzero, project_out, safe_norms, unit
+from anyeig._matrix import identity, indices, largest_entry, select
+from anyeig._partial.columns import inner, nonzero, project_out, safe_norms, unit
 from anyeig._partial.conjugate import conjugate_gradients
-from anyeig._partial.goal import Goal, Ritz
+from anyeig._partial.goal import ROUNDING_FLOOR, Goal, Ritz
 from anyeig._partial.graded import Grading
 from anyeig._partial.levels import ritz_by_levels
 from anyeig._partial.pencil import Pencil
@@ -26,9 +25,8 @@ from anyeig._partial.terms import Terms
 
 # The degree, times the root of the relative gap.
 _DEGREE, _HIGHEST_DEGREE = 2.0, 2000
-# Rows this much larger than those on which a vector lives only follow it.
-_STIFF = 1e3
-_RELAXATIONS, _RELAXATION_STEPS = 4, 300
+# Steps of conjugate gradients on the stiff rows: for a direction, and in each of a few final solves.
+_ROUGH_STEPS, _RELAXATION_STEPS, _RELAXATIONS = 20, 300, 4
 
 
 def stiff_steps(
@@ -45,50 +43,93 @@ def stiff_steps(
         count = warm.shape[1]
         x = xp.concat([warm + goal.tol**0.25 * x[:, :count], x[:, count:]], axis=1)
     basis, previous = full_basis(pencil, x, m), x[:, :0]
-    inverse = _Inverse(grading, b)
+    inverse, has_looked = _Inverse(grading, b), m == pencil.n
     while True:
         values, x = goal.ranked(pencil, *ritz_by_levels(pencil, basis))
         kept = min(m, goal.watched) if m == pencil.n else m
         values, x = values[:kept], x[:, :kept]
         ritz = shown = grading.measure(goal, values, x)
-        directions = [previous]
         if goal.error(pencil, ritz) <= 1:
+            if not has_looked:
+                has_looked, modes = True, _soft_modes(grading, goal, ritz)
+                basis = _extended(grading, x, [modes])
+                continue
             shown = _relaxed(grading, goal, ritz)
-            directions.append(shown.vectors - x)
         yield shown
 
         order = xp.argsort(xp.astype(shown.excess <= 1, xp.int8), stable=True)
         active = order[: int(xp.count_nonzero(shown.excess > 1))]
-        directions.append(inverse.corrections(goal, ritz, active))
-        basis, previous = polished(pencil, x), xp.take(x, active, axis=1)
-        for block in reversed(directions):
-            if block.shape[1] and basis.shape[1] < pencil.n:
-                b_basis = pencil.b and pencil.b(basis)
-                block = block / nonzero(xp, safe_norms(xp, xp.sqrt(grading.b) * block))
-                added = orthonormalize(pencil.backend, block, pencil.eps, basis, pencil.b, b_basis)
-                basis = xp.concat([basis, added], axis=1)
+        directions = [inverse.corrections(goal, ritz, active), _stiff_errors(grading, ritz, active)]
+        basis, previous = _extended(grading, x, [*directions, previous]), xp.take(x, active, axis=1)
         if basis.shape[1] == kept:
             return
+
+
+def _extended(grading: Grading, x: Array, blocks: list[Array]) -> Array:
+    """Return the Ritz vectors, and a B-orthonormal basis for what the blocks add."""
+    pencil, xp = grading.pencil, grading.pencil.xp
+    basis = polished(pencil, x)
+    for block in blocks:
+        if block.shape[1] and basis.shape[1] < pencil.n:
+            b_basis = pencil.b and pencil.b(basis)
+            block = block / nonzero(xp, safe_norms(xp, xp.sqrt(grading.b) * block))
+            added = orthonormalize(pencil.backend, block, pencil.eps, basis, pencil.b, b_basis)
+            basis = xp.concat([basis, added], axis=1)
+    return basis
+
+
+def _solve_stiff_rows(pencil: Pencil, values: Array, root: Array, rhs: Array, steps: int) -> Array:
+    """Solve the block of A − θB in the rows where the balancing factor `root` is not zero."""
+    xp = pencil.xp
+    size = nonzero(xp, safe_norms(xp, root * rhs))
+    solver = conjugate_gradients(
+        xp, lambda y: root * pencil.residuals(values, root * y), root * rhs / size
+    )
+    solution, is_open = xp.zeros_like(rhs), xp.any(root > 0, axis=0)
+    while xp.any(is_open) and (steps := steps - 1) >= 0 and pencil.matvecs_left > 0:
+        step = next(solver)
+        solution = xp.where(is_open, step.solution, solution)
+        is_flat = xp.abs(step.curvature) < pencil.eps
+        is_open = is_open & ~is_flat & (step.residual_norms > pencil.eps**0.75)
+    return root * solution * size
+
+
+def _stiff_errors(grading: Grading, ritz: Ritz, active: Array) -> Array:
+    """Return the errors in the stiff rows where those dominate: in a sum, they would round away."""
+    xp = grading.pencil.xp
+    values, x, residuals = (xp.take(part, active, axis=-1) for part in ritz[:3])
+    root, stiff = xp.sqrt(grading.weights(values)), grading.stiff_rows(values, x)
+    errors = _solve_stiff_rows(grading.pencil, values, stiff, residuals, _ROUGH_STEPS)
+    matters = xp.any(2 * safe_norms(xp, root * errors) > safe_norms(xp, residuals / root))
+    return errors if matters else errors[:, :0]
+
+
+def _soft_modes(grading: Grading, goal: Goal, ritz: Ritz) -> Array:
+    """Return the motions of the stiff rows that cost least, such as those of a loose rigid part.
+
+    The search gives up the stiff rows at once, and no residual shows what was lost with them.
+    """
+    pencil, last = grading.pencil, slice(goal.k - 1, goal.k)
+    root = grading.stiff_rows(ritz.values[last], ritz.vectors[:, last])
+    rhs = pencil.xp.sqrt(grading.weights(ritz.values[last])) * pencil.draw(goal.k)
+    return _solve_stiff_rows(pencil, ritz.values[last], root, rhs, 1000 + pencil.n)
 
 
 def _relaxed(grading: Grading, goal: Goal, ritz: Ritz) -> Ritz:
     """Solve for the entries in the stiff rows, whose error is too small for Rayleigh-Ritz."""
     pencil, xp, values, x = grading.pencil, grading.pencil.xp, ritz.values, ritz.vectors
-    weights = grading.weights(values)
-    compliance = dots(xp, grading.b * x, grading.b * x / weights)
-    root = select(xp, weights * compliance > _STIFF * grading.b, 1 / xp.sqrt(weights))
-    ritz = grading.confirm(goal, ritz)
+    root, ritz = grading.stiff_rows(values, x), grading.confirm(goal, ritz)
+    allowed = ROUNDING_FLOOR * max(pencil.eps, goal.noise)
     for _ in range(_RELAXATIONS):
         if goal.error(pencil, ritz) <= 1 or not xp.any(root > 0):
             break
-        size = nonzero(xp, safe_norms(xp, root * ritz.residuals))
-        steps = conjugate_gradients(
-            xp, lambda y: root * pencil.residuals(values, root * y), root * ritz.residuals / size
-        )
-        for step in itertools.islice(steps, _RELAXATION_STEPS):
-            if xp.all(step.residual_norms < pencil.eps**0.75) or pencil.matvecs_left < 0:
-                break
-        x = x - root * step.solution * size
+        change = _solve_stiff_rows(pencil, values, root, ritz.residuals, _RELAXATION_STEPS)
+        drift = float(xp.max(safe_norms(xp, xp.sqrt(grading.b) * change)))
+        if not drift < pencil.eps**0.25 / 4:  # the search is not over, whatever the residuals say
+            break
+        x = x - change
+        if largest_entry(xp, inner(xp, pencil.times_b(x), change)) + drift**2 > allowed:
+            x = polished(pencil, polished(pencil, x))
         ritz = grading.confirm(goal, grading.measure(goal, values, x))
     return ritz
 
@@ -110,8 +151,9 @@ class _Inverse:
         root = xp.sqrt(grading.weights(shift))
         # The eigenvalues of the balanced matrix that the Ritz pairs stand for.
         nodes = side * (ritz.values - shift) / safe_norms(xp, root * ritz.vectors) ** 2
+        gaps = side * (ritz.values - shift) * grading.compliance(ritz.values, ritz.vectors)
         self.ceiling = self.ceiling or self._ceiling()
-        gap = max(float(xp.max(nodes)), float(ritz.residual_norms[first])) / self.ceiling
+        gap = max(float(xp.max(gaps)), float(ritz.residual_norms[first])) / self.ceiling
         affordable = pencil.matvecs_left / active.shape[0] - 8
         wanted = _DEGREE / math.sqrt(gap + pencil.eps)
         self.degree = int(max(1, min(wanted, 2 * self.degree, _HIGHEST_DEGREE, affordable)))
