@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.util
 from types import ModuleType
 from typing import Any, TypeGuard
 
@@ -44,16 +43,6 @@ def merged(backend: Backend, matrix: Coordinates) -> Coordinates:
     """Add up the entries at each place. The result shares no memory with the argument."""
     library = _sparse_module(backend.name)
     return library.recognise(library.compress(matrix))
-
-
-def least_pivot(backend: Backend, matrix: Coordinates) -> float | None:
-    """Return the least pivot of LDLᴴ over its diagonal entry, or None if nothing can factorise."""
-    if not hasattr(backend, "to_numpy") or not backend.is_on_host(matrix.values):
-        return None
-    if importlib.util.find_spec("scipy") is None:
-        return None
-    rows, columns, values = map(backend.to_numpy, matrix[:3])
-    return _sparse_module("numpy").least_pivot(Coordinates(rows, columns, values, matrix.shape))
 
 
 def sparse_product(backend: Backend, matrix: Coordinates) -> Product:

@@ -50,18 +50,5 @@ def to_dense(matrix: Coordinates) -> Array:
     return compress(matrix).toarray()
 
 
-def least_pivot(matrix: Coordinates) -> float:
-    from scipy.sparse.linalg import splu
-
-    given = compress(matrix).tocsc()
-    try:
-        factor = splu(given, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-    except RuntimeError:  # exactly singular
-        return 0.0
-    if not np.array_equal(factor.perm_r, factor.perm_c):  # a zero pivot was passed over
-        return 0.0
-    return float(np.min(factor.U.diagonal().real[factor.perm_c] / given.diagonal().real))
-
-
 def csr_arrays(compressed: Any) -> tuple[Array, Array, Array]:
     return compressed.indptr, compressed.indices, compressed.data

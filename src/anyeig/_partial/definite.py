@@ -3,7 +3,6 @@
 import itertools
 import math
 
-from anyeig._backend import products
 from anyeig._errors import LinAlgError
 from anyeig._partial.conjugate import conjugate_gradients
 from anyeig._partial.pencil import Pencil
@@ -40,17 +39,14 @@ def _is_definite_by_products(pencil: Pencil, b: Terms) -> bool:
     steps = conjugate_gradients(
         xp, lambda x: b.product(x / root) / root, xp.astype(rhs, b.like.dtype)
     )
-    # A mass matrix takes dozens of steps, and a Laplacian in three dimensions fewer than this.
-    # What takes more is mostly long or flat, and then its factor is small.
-    patience = 200 + 5 * math.isqrt(n)
-    for count, step in enumerate(itertools.islice(steps, 10_000 + 20 * n)):
+    # A mass matrix takes dozens of steps, and the Laplacian of a path takes n.
+    for step in itertools.islice(steps, 10_000 + 20 * n):
         if not float(step.curvature[0]) > pencil.eps:
             return False
         if float(step.residual_norms[0]) < _RISK / math.sqrt(n):
             return True
-        if count == patience and b.is_sparse and b.sparse is not None:
-            pivot = products().least_pivot(b.backend, b.sparse)
-            if pivot is not None:
-                return pivot > math.sqrt(n) * pencil.eps
-    message = "b is too ill-conditioned for its products to show that it is positive definite."
-    raise LinAlgError(f'{message} Pass it as a matrix, or method="dense".', cause="ill-conditioned")
+    raise LinAlgError(
+        "b is too ill-conditioned for its products to show that it is positive definite. Pass it "
+        "as a dense array, which is factorised.",
+        cause="ill-conditioned",
+    )

@@ -69,7 +69,9 @@ def _is_sound(backend: Backend, a: Array, b: Array | None, w: Array, v: Array) -
     the digits that a typical row holds.
     """
     xp, eps = backend.xp, epsilon(backend.xp, w)
-    tol, sizes, moduli = 100 * as_tolerance(None, eps), row_norms(xp, a), xp.abs(v)
+    # Under a trace nothing can be solved again, so only a larger error is worth a NaN.
+    tol = (10 if backend.is_readable(w) else 100) * as_tolerance(None, eps)
+    sizes, moduli = row_norms(xp, a), xp.abs(v)
     residuals, terms = _residuals(a, b, w, v), xp.abs(a) @ moduli
     terms = terms + xp.min(sizes, axis=-2, keepdims=True) * moduli
     typical = xp.sort(sizes, axis=-2)[..., a.shape[-1] // 2, :] * dots(xp, v, v)

@@ -60,7 +60,8 @@ def stiff_steps(
         order = xp.argsort(xp.astype(shown.excess <= 1, xp.int8), stable=True)
         active = order[: int(xp.count_nonzero(shown.excess > 1))]
         directions = [inverse.corrections(goal, ritz, active), _stiff_errors(grading, ritz, active)]
-        basis, previous = _extended(grading, x, [*directions, previous]), xp.take(x, active, axis=1)
+        basis = _extended(grading, x, [*directions, _large_errors(grading, ritz, active), previous])
+        previous = xp.take(x, active, axis=1)
         if basis.shape[1] == kept:
             return
 
@@ -102,6 +103,13 @@ def _stiff_errors(grading: Grading, ritz: Ritz, active: Array) -> Array:
     errors = _solve_stiff_rows(grading.pencil, values, stiff, residuals, _ROUGH_STEPS)
     matters = xp.any(2 * safe_norms(xp, root * errors) > safe_norms(xp, residuals / root))
     return errors if matters else errors[:, :0]
+
+
+def _large_errors(grading: Grading, ritz: Ritz, active: Array) -> Array:
+    """Return the errors of the pairs found that dwarf the next, to which they act as penalties."""
+    xp, first, sizes = grading.pencil.xp, int(active[0]), grading.pencil.xp.abs(ritz.values)
+    count = int(xp.count_nonzero(sizes[:first] * grading.pencil.eps**0.25 > sizes[first]))
+    return ritz.residuals[:, :count] / grading.weights(ritz.values[:count])
 
 
 def _soft_modes(grading: Grading, goal: Goal, ritz: Ritz) -> Array:
