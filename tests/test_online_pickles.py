@@ -1,6 +1,7 @@
 """Pickles of every state version still open and resume.
 
 A new state version adds a sample, `gzip.compress(pickle.dumps(first_half()))`. None is rewritten.
+The sample named for commit 41d8897 was written by that release.
 """
 
 import gzip
@@ -9,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 
+from anyeig import online
 from anyeig.online import ExponentialWeights, PerturbedLeader, StreamingPCA
 from anyeig.online._options import STATE_VERSION
 
@@ -20,6 +23,9 @@ def feed(name, learner, first):
         rows = np.zeros((205, 520 if name == "sketched" else 6), np.float32)
         rows[:, :3] = np.cos(np.outer(first + np.arange(205), [1, 2, 3])) * [3, 2, 1] + 1
         learner.partial_fit(rows[:200]).partial_fit(rows[200:])
+    elif name.startswith("sparse"):  # of an order that takes Lanczos
+        learner.update(scipy.sparse.diags(np.cos(first + np.arange(60))))
+        learner.update(np.sin(first + np.arange(60)) / 6)
     else:
         learner.update(np.diag(np.cos(first + np.arange(6))))
         learner.update(np.sin(first + np.arange(6)) / 2)
@@ -32,6 +38,8 @@ def first_half():
         "weights": ExponentialWeights(6, 50, like=np.zeros(1, np.complex64), seed=2),
         "exact": StreamingPCA(2, half_life=100),
         "sketched": StreamingPCA(1),
+        "sparse leader": PerturbedLeader(60, 50),
+        "sparse weights": ExponentialWeights(60, 50),
     }
     return {name: feed(name, learner, 0) for name, learner in fresh.items()}
 
@@ -43,12 +51,14 @@ def report(learner):
     return learner.predict(), learner.gain, learner.regret, learner.n_rounds
 
 
-@pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))
-def test_a_stored_sample_resumes(version):
-    sample = Path(__file__).with_name(f"online_state_v{version}.pickle.gz")
+@pytest.mark.parametrize("writer", ["41d8897", *(f"v{i + 1}" for i in range(STATE_VERSION))])
+def test_a_stored_sample_resumes(writer):
+    sample = Path(__file__).with_name(f"online_state_{writer}.pickle.gz")
     stored = pickle.loads(gzip.decompress(sample.read_bytes()))
-    for name, fresh in first_half().items():
-        resumed, expected = (report(feed(name, each, 205)) for each in (stored[name], fresh))
+    assert {type(learner).__name__ for learner in stored.values()} == set(online.__all__)
+    fresh = first_half()
+    for name in stored:
+        resumed, expected = (report(feed(name, each[name], 205)) for each in (stored, fresh))
         for ours, reference in zip(resumed, expected, strict=True):
             assert np.asarray(ours).dtype == np.asarray(reference).dtype
             np.testing.assert_allclose(ours, reference, rtol=1e-6, atol=1e-6)

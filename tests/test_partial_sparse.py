@@ -61,7 +61,7 @@ def check(result, a, expected, norm, tol=1e-10):
 def test_both_ends_of_the_collection(name, method):
     a, values = from_collection(name)
     check(partial_eigh(a, 6, method=method), a, values[-6:], np.abs(values).max())
-    if method == "chebyshev" and name in ("bcsstk08", "bcsstm08"):  # of condition 1e7
+    if method == "chebyshev" and name == "bcsstk08":  # of condition 1e7
         with pytest.raises(LinAlgError, match="too ill-conditioned to resolve"):
             partial_eigh(a, 6, which="smallest", method=method, max_matvecs=20_000)
     else:
@@ -89,10 +89,41 @@ def test_stiffness_and_mass():
 
 
 def test_says_when_the_small_end_is_out_of_reach():
-    a = sparse.diags(np.logspace(-12, 0, 5000))
+    # Every row has both a small and a large value, so that no scaling of the rows helps.
+    small, turn = np.logspace(-12, 0, 2500), sparse.kron([[1, 1], [1, -1]], sparse.identity(2500))
+    a = turn @ sparse.diags([*small, *np.ones(2500)]) @ turn / 2
     with pytest.raises(LinAlgError, match="too ill-conditioned to resolve") as caught:
         partial_eigh(a, 3, which="smallest", tol=1e-4, max_matvecs=30_000)
     assert caught.value.result.eigenvectors.shape == (5000, 3)
+
+
+def test_small_end_of_a_graded_diagonal():
+    d = np.logspace(-12, 0, 500)
+    w = partial_eigh(sparse.diags(d), 3, which="smallest", method="krylov").eigenvalues
+    np.testing.assert_allclose(w, d[:3], rtol=1e-10)
+
+
+@pytest.mark.parametrize(("size", "dtype", "tol"), [(1e20, "d", 1e-10), (1e30, "f", 1e-5)])
+def test_boundary_by_penalty(size, dtype, tol):
+    a = grid(40, 40)[0] + sparse.diags(size * (np.arange(1600) < 40))
+    w = partial_eigh(a.astype(dtype), 3, which="smallest").eigenvalues
+    np.testing.assert_allclose(w, grid(40, 39)[1][:3], rtol=tol)
+
+
+def test_penalty_and_mass_on_torch():
+    torch = pytest.importorskip("torch")
+    a = grid(20, 15)[0].toarray() + np.diag(1e16 * (np.arange(300) < 20))
+    a = torch.from_numpy(a).to_sparse()
+    b = (2 * torch.eye(300, dtype=a.dtype)).to_sparse()
+    w = partial_eigh(a, 2, b=b, which="smallest", method="krylov").eigenvalues
+    np.testing.assert_allclose(w, grid(20, 14)[1][:2] / 2, rtol=1e-10)
+
+
+def test_b_with_a_slightly_negative_or_a_zero_eigenvalue():
+    a, line = sparse.diags(np.arange(1.0, 2001)), grid(2000)[0]
+    for shift in (np.full(2000, 1e-4), line @ np.ones(2000)):
+        with pytest.raises(LinAlgError, match="b is not positive definite"):
+            partial_eigh(a, 3, b=line - sparse.diags(shift), which="smallest")
 
 
 @pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-10), (np.float32, 1e-5)])

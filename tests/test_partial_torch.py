@@ -112,6 +112,15 @@ def test_sparse_gradient_keeps_the_pattern(layout, method):
     torch.testing.assert_close(a.grad.to_dense(), dense.grad.triu(-2).tril(2), rtol=0, atol=1e-7)
 
 
+@pytest.mark.parametrize("method", ["dense", "krylov"])
+def test_gradient_beside_a_penalty(method):
+    a = with_spectrum(SPECTRUM).requires_grad_()
+    stiff = a + torch.diag(1e20 * (torch.arange(50) >= 45).double())
+    w, v, *_ = partial_eigh(stiff, 2, which="smallest", method=method)
+    values, vectors = anyeig.eigh(a[:45, :45])
+    assert_same_gradients(loss(w, v[:45]), loss(values[:2], vectors[:, :2]), [a])
+
+
 def test_tie_among_the_wanted_pairs():
     a = with_spectrum([*torch.linspace(0, 1, 37).tolist(), 2, 2, 3]).requires_grad_()
     c = with_spectrum(torch.linspace(-1, 1, 40), seed=1)

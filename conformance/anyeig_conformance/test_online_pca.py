@@ -116,6 +116,16 @@ def test_a_late_direction_enters_a_full_sketch(target):
 
 
 @widths
+def test_one_column_in_other_units(target, rng, n):
+    x = low_rank(rng, 230, n)
+    x[:, 5] = 1e10 * rng.standard_normal(230)
+    centred = np.roll(x - x.mean(axis=0), -5, axis=1)
+    expected = np.linalg.svd(centred, compute_uv=False)[:3] ** 2 / 229
+    variances = fit(target, x, 3, 100).explained_variance_
+    np.testing.assert_allclose(target.numpy(variances), expected, rtol=1e-5)
+
+
+@widths
 def test_float32_keeps_small_components(target, rng, n):
     x = low_rank(rng, 250, n, np.float32, spreads=(1e4, 1, 0.5))
     expected = np.linalg.svd(x - x.mean(axis=0, dtype=float), compute_uv=False)[:3] ** 2 / 249

@@ -3,7 +3,7 @@
 from typing import Any
 
 from anyeig._backend import Array, device
-from anyeig._matrix import adjoint, conj, real, select
+from anyeig._matrix import adjoint, conj, is_complex, real, select
 from anyeig._random import Generator, normal
 
 
@@ -11,6 +11,11 @@ def draw(xp: Any, rng: Generator, n: int, m: int, like: Array) -> Array:
     """Return m random unit columns."""
     x = normal(xp, rng, (n, m), like)
     return x / norms(xp, x)
+
+
+def entry_size(xp: Any, like: Array) -> int:
+    """Return the bytes in one entry."""
+    return int(xp.finfo(like.dtype).bits) // (4 if is_complex(xp, like) else 8)
 
 
 def zeros(xp: Any, n: int, m: int, like: Array) -> Array:

@@ -3,7 +3,7 @@
 import math
 
 from anyeig._errors import check_room
-from anyeig._matrix import is_complex
+from anyeig._partial.columns import entry_size
 from anyeig._partial.operands import Operands
 from anyeig._partial.options import Request
 
@@ -33,8 +33,7 @@ def budget(operands: Operands, request: Request, is_filtered: bool) -> float:
 def check_memory(operands: Operands, request: Request, is_dense: bool) -> None:
     """Raise MemoryError at once if the route cannot fit."""
     a, k, count = operands.a, request.k, math.prod(operands.batch)
-    xp = a.backend.xp
-    column = a.n * xp.finfo(a.like.dtype).bits // (4 if is_complex(xp, a.like) else 8)
+    column = a.n * entry_size(a.backend.xp, a.like)
     if is_dense:
         # A dense array is one of the copies already.
         columns = (_DENSE_COPIES - (a.dense is not None)) * a.n * math.prod(a.batch)

@@ -15,6 +15,9 @@ from anyeig._partial.result import PartialEighResult
 from anyeig._partial.rows import is_uneven, row_norms
 from anyeig._problem import pose
 
+# Times the default tolerance: three digits in single precision, and eight in double.
+_LENIENCE = 100
+
 
 def solve_densely(
     operands: Operands, request: Request, on_error: str
@@ -69,14 +72,13 @@ def _is_sound(backend: Backend, a: Array, b: Array | None, w: Array, v: Array) -
     the digits that a typical row holds.
     """
     xp, eps = backend.xp, epsilon(backend.xp, w)
-    # Under a trace nothing can be solved again, so only a larger error is worth a NaN.
-    tol = (10 if backend.is_readable(w) else 100) * as_tolerance(None, eps)
-    sizes, moduli = row_norms(xp, a), xp.abs(v)
+    tol, sizes, moduli = as_tolerance(None, eps), row_norms(xp, a), xp.abs(v)
     residuals, terms = _residuals(a, b, w, v), xp.abs(a) @ moduli
     terms = terms + xp.min(sizes, axis=-2, keepdims=True) * moduli
     typical = xp.sort(sizes, axis=-2)[..., a.shape[-1] // 2, :] * dots(xp, v, v)
     noise = xp.minimum(ROUNDING_FLOOR * eps * dots(xp, moduli, terms), math.sqrt(eps) * typical)
-    is_sound = xp.abs(dots(xp, v, residuals)) <= tol * xp.abs(w) + noise
-    if backend.is_readable(w):  # the values are right, and a better residual can be had
-        is_sound = is_sound & (safe_norms(xp, residuals) <= tol * safe_norms(xp, terms))
-    return xp.all(is_sound, axis=-1)
+    error = xp.abs(dots(xp, v, residuals)) - noise
+    if not backend.is_readable(w):  # nothing can be solved again, and only a wrong value gets NaN
+        return xp.all(error <= _LENIENCE * tol * xp.abs(w), axis=-1)
+    is_small = safe_norms(xp, residuals) <= _LENIENCE * tol * safe_norms(xp, terms)
+    return xp.all(is_small & (error <= tol * xp.abs(w)), axis=-1)

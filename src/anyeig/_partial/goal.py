@@ -37,6 +37,7 @@ class Goal(NamedTuple):
     by_magnitude: bool = False
     sentinels: int = 0
     noise: float = 0.0  # of the entries, over ‖A‖: values need resolving only down to this
+    is_strict: bool = False  # rounding excuses no residual above 1/ZERO of a value that is not zero
 
     @property
     def watched(self) -> int:
@@ -59,8 +60,9 @@ class Goal(NamedTuple):
         size, limit = xp.abs(values), self.tol * pencil.norm_a
         is_nonzero = (size > ZERO * rounding) & ((size > found) | (found <= limit))
         resolved = resolution(pencil, size + self.noise * pencil.norm_a)
-        floor = ROUNDING_FLOOR * rounding
-        resolved = select(xp, resolved > floor, resolved, floor)
+        floor = xp.full_like(size, ROUNDING_FLOOR * rounding)
+        floor = xp.minimum(floor, size / ZERO) if self.is_strict else floor
+        resolved = xp.maximum(resolved, floor)
         return select(xp, is_nonzero & (resolved < limit), resolved, limit)
 
     def is_blurred(self, pencil: Pencil, ritz: Ritz) -> bool:

@@ -36,29 +36,37 @@ def search_plainly(
     v0: Array | None,
     report: Callable[[float], None],
 ) -> Found:
-    """Search by the method asked for, and again in double precision if single cannot resolve."""
+    """Search by the method asked for, and again if rounding has blurred a value.
+
+    The second search is in a wider precision, or else must find each value's leading digit.
+    """
     given = pencil.preconditioner
     _set_metric(pencil, b)
     if not pencil.is_plain:  # the Ritz values of these searches do not reveal ‖A‖
         pencil.raise_norm(survey(pencil, pencil.a, steps=8).norm)
-    if method == "fpl":
-        ritz = follow_leaders(pencil, goal, v0, report)
-    else:
-        ritz, goal = search(pencil, goal, method, v0, report)
+    ritz, goal = _search_by(method, pencil, goal, v0, report)
     is_met, k = goal.error(pencil, ritz) <= 1, goal.k
     found = Found(ritz.values[:k], ritz.vectors[:, :k], ritz.residual_norms[:k], is_met)
     if not is_met or not goal.is_blurred(pencil, ritz):
         return found
     wide, b = _widened(replace(pencil, preconditioner=given), b)
-    if wide.eps == pencil.eps:
-        return found
-    _set_metric(wide, b)
-    goal = goal._replace(noise=pencil.eps)
-    if method == "fpl":
-        ritz = follow_leaders(wide, goal, None, lambda _: None)
+    if wide.eps < pencil.eps:
+        goal = goal._replace(noise=pencil.eps)
     else:
-        ritz, goal = search(wide, goal, method, None, lambda _: None)
+        goal, bx = goal._replace(is_strict=True), pencil.b and pencil.b(ritz.vectors)
+        if goal.error(pencil, goal.measure(pencil, *ritz[:3], bx)) <= 1:
+            return found
+    _set_metric(wide, b)
+    ritz, goal = _search_by(method, wide, goal, None, lambda _: None)
     return _rounded(pencil, wide, goal, ritz)
+
+
+def _search_by(
+    method: str, pencil: Pencil, goal: Goal, v0: Array | None, report: Callable[[float], None]
+) -> tuple[Ritz, Goal]:
+    if method == "fpl":
+        return follow_leaders(pencil, goal, v0, report), goal
+    return search(pencil, goal, method, v0, report)
 
 
 def search_graded(
@@ -71,6 +79,9 @@ def search_graded(
 ) -> Found:
     """Search on a block of m columns, in the widest precision. With m = n, solve densely."""
     xp, like = pencil.xp, pencil.terms.like
+    if not hasattr(xp, "linalg"):
+        message = "a has rows that differ too widely in size to solve without the linalg extension."
+        raise LinAlgError(message, cause="ill-conditioned")
     pencil.b = b and b.product
     wide, b = _widened(pencil, b)
     wide.row_sizes = rows = balanced_sizes(wide, wide.a)

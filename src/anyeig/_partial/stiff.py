@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from anyeig._backend import Array
-from anyeig._matrix import identity, indices, largest_entry, select
+from anyeig._matrix import identity, indices, largest_entry
 from anyeig._partial.columns import inner, nonzero, project_out, safe_norms, unit
 from anyeig._partial.conjugate import conjugate_gradients
 from anyeig._partial.goal import ROUNDING_FLOOR, Goal, Ritz
@@ -25,7 +25,7 @@ from anyeig._partial.terms import Terms
 
 # The degree, times the root of the relative gap.
 _DEGREE, _HIGHEST_DEGREE = 2.0, 2000
-# Steps of conjugate gradients on the stiff rows: for a direction, and in each of a few final solves.
+# Steps of conjugate gradients on the stiff rows: for a direction, and in each of the last solves.
 _ROUGH_STEPS, _RELAXATION_STEPS, _RELAXATIONS = 20, 300, 4
 
 
@@ -107,7 +107,8 @@ def _stiff_errors(grading: Grading, ritz: Ritz, active: Array) -> Array:
 
 def _large_errors(grading: Grading, ritz: Ritz, active: Array) -> Array:
     """Return the errors of the pairs found that dwarf the next, to which they act as penalties."""
-    xp, first, sizes = grading.pencil.xp, int(active[0]), grading.pencil.xp.abs(ritz.values)
+    xp, first = grading.pencil.xp, int(active[0])
+    sizes = xp.abs(ritz.values)
     count = int(xp.count_nonzero(sizes[:first] * grading.pencil.eps**0.25 > sizes[first]))
     return ritz.residuals[:, :count] / grading.weights(ritz.values[:count])
 

@@ -26,6 +26,8 @@ class Triage:
     def may_search_plainly(self) -> bool:
         """Tell whether the rows are even, or the wanted end is that of the large rows."""
         pencil, xp = self.pencil, self.pencil.xp
+        if not hasattr(xp, "linalg"):  # nothing else can run, and `may_trust` judges the result
+            return True
         if self.b is not None and self._is_graded(self.b):
             return False
         trace = float(xp.sum(dots(xp, self.probe, self.a.image)))

@@ -13,7 +13,7 @@ from anyeig.online._options import STATE_VERSION, as_positive, check_version
 from anyeig.online._rounds import as_term
 from anyeig.online._running_sum import RunningSum
 from anyeig.online._space import Space
-from anyeig.online._spectral import leading_pair
+from anyeig.online._spectral import LEAST_VECTORS, leading_pair
 
 # A matrix that was normalised in half precision can exceed its bound by this factor.
 SCALE_SLACK = 1.01
@@ -30,6 +30,8 @@ class Learner(ABC):
         self._scale = as_positive("scale", scale)
         self._seed = whole_number("seed", seed, 0)
         self._space = Space(0.0 if like is None else like)
+        request = f"a learner of order {self._n:,}"
+        self._space.check_room(LEAST_VECTORS * self._n, request, "Lower n.")
         self._rounds = 0
         self._gain = 0.0
         self._sum = RunningSum.of(self._space, self._n)
@@ -71,7 +73,7 @@ class Learner(ABC):
             image = term.multiply(play)
             gain = float(real(space.xp, adjoint(space.xp, play) @ image)[0, 0])
             stretch = space.norm(image)
-            new_sum = self._sum.plus(term)
+            new_sum = self._sum.plus(space, term)
         if stretch > SCALE_SLACK:
             message = f"the norm of a_t exceeds scale={self._scale:g}: pass a bound on it as scale"
             warnings.warn(message, stacklevel=2)

@@ -4,7 +4,11 @@ import math
 from typing import NamedTuple
 
 from anyeig._backend import Array
-from anyeig._matrix import adjoint, conj, real
+from anyeig._matrix import adjoint, conj, diagonal, real
+from anyeig._partial.levels import ritz_by_levels
+from anyeig._partial.pencil import Pencil
+from anyeig._partial.terms import Terms
+from anyeig._random import generator
 from anyeig.online._sketch import ROUTINE, THOROUGH, Effort, compress, sketch_size
 from anyeig.online._space import Space
 
@@ -15,6 +19,8 @@ EXACT_LIMITS = ((512, math.inf), (1024, 24), (math.inf, 10))
 # A sketch with less of the weight is a poor start for the next: at a half, on a drifting stream, a
 # routine search lost more variance than one SVD a batch.
 MIN_OLD_SHARE = 0.55
+# An update holds at least the old spread, a term or a stack as large, and the new spread.
+_COPIES = 3
 
 
 class Moments(NamedTuple):
@@ -38,7 +44,9 @@ class Moments(NamedTuple):
 def no_rows(space: Space, n: int, k: int) -> Moments:
     size = sketch_size(k)
     is_exact = any(n <= min(order, ratio * size) for order, ratio in EXACT_LIMITS)
-    return Moments(0.0, 0.0, 0.0, space.zeros(n), space.zeros(n if is_exact else size, n))
+    height, request = n if is_exact else size, f"a fit of {k:,} components to {n:,} columns"
+    space.check_room(_COPIES * height * n, request, "Ask for fewer components.")
+    return Moments(0.0, 0.0, 0.0, space.zeros(n), space.zeros(height, n))
 
 
 def add_rows(space: Space, old: Moments, rows: Array, k: int, half_life: float | None) -> Moments:
@@ -94,10 +102,20 @@ def principal_axes(space: Space, moments: Moments, k: int) -> tuple[Array, Array
     xp = space.xp
     if moments.is_exact:
         values, vectors = space.eigh(moments.spread)
+        if space.is_swamped(values, k):
+            values, vectors = _graded_pairs(space, moments.spread, vectors)
         return xp.maximum(values[:k], xp.zeros_like(values[:k])), conj(xp, vectors[:, :k])
     columns = xp.matrix_transpose(moments.spread[:k, :])
     vectors, lengths, _ = xp.linalg.svd(columns, full_matrices=False)
     return lengths**2, vectors
+
+
+def _graded_pairs(space: Space, scatter: Array, vectors: Array) -> tuple[Array, Array]:
+    """Solve again for the small variances, which columns in other units may have swamped."""
+    terms = Terms(space.backend, scatter.shape[0], space.zeros(), scatter)
+    sizes = diagonal(space.xp, scatter)[:, None]
+    pencil = Pencil(terms, 1, None, None, generator(0), row_sizes=sizes)
+    return space.descending(*ritz_by_levels(pencil, vectors))
 
 
 def _spread_with(space: Space, old: Moments, centred: Array, k: int, effort: Effort) -> Array:

@@ -38,12 +38,18 @@ class RunningSum(NamedTuple):
             self.stored.backend.xp, self.vectors, x
         )
 
-    def plus(self, other: "RunningSum") -> "RunningSum":
-        xp, stored = self.stored.backend.xp, self.stored.plus(other.stored)
+    def plus(self, space: Space, other: "RunningSum") -> "RunningSum":
+        xp, stored, n = space.xp, self.stored.plus(other.stored), self.stored.n
         columns = [part for part in (self.vectors, other.vectors) if part is not None]
-        vectors = xp.concat(columns, axis=1) if columns else None
+        count = sum(part.shape[1] for part in columns)
         # With n/2 vectors, a product through them costs as much as one with their sum.
-        if vectors is not None and 2 * vectors.shape[1] >= vectors.shape[0]:
+        is_summed = 2 * count >= n
+        request = f"a sum of {count:,} vectors of length {n:,}"
+        space.check_room(
+            n * (count + n * is_summed), request, "Use a shorter stream, or StreamingPCA."
+        )
+        vectors = xp.concat(columns, axis=1) if columns else None
+        if vectors is not None and is_summed:
             dense = total(stored.dense, vectors @ adjoint(xp, vectors))
             return RunningSum(replace(stored, dense=dense), None)
         return RunningSum(stored, vectors)

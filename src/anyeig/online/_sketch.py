@@ -81,6 +81,7 @@ def _leading_pairs(
     def leading(values: Array) -> Array:
         return xp.maximum(values[:size], xp.full_like(values[:size], space.limits.smallest_normal))
 
+    vectors = None
     if depths := [depth for depth in effort.depths if depth * size <= MAX_FILL * order]:
         krylov = KrylovSpace(space.backend, multiply, start, generator(0))
         for depth in depths:
@@ -90,6 +91,11 @@ def _leading_pairs(
             missed = space.squared_norm(krylov.residuals(coordinates[:, :k]) / xp.sqrt(values[:k]))
             rounding = float(space.limits.eps) * float(values[0])
             if missed / k <= effort.tolerance * float(values[-1]) + rounding:
-                return values, krylov.vectors(coordinates[:, :size])
-    values, vectors = space.eigh(factor @ transposed if gram is None else gram)
+                vectors = krylov.vectors(coordinates[:, :size])
+                break
+    if vectors is None:
+        values, vectors = space.eigh(factor @ transposed if gram is None else gram)
+    if space.is_swamped(values, k):  # an SVD resolves twice as many decades as a Gram matrix
+        vectors, lengths, _ = xp.linalg.svd(factor, full_matrices=False)
+        values = lengths**2
     return leading(values), vectors[:, :size]

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from anyeig._backend import Array, backend_of, device
-from anyeig._errors import LinAlgError
+from anyeig._errors import LinAlgError, check_room
 from anyeig._inputs import as_operands, to_array
 from anyeig._matrix import is_complex, real, widest_dtype
-from anyeig._partial.columns import squared_norm
+from anyeig._partial.columns import entry_size, squared_norm
 from anyeig._partial.subspace import small_eigh
 from anyeig._random import Generator, normal
 
@@ -46,6 +46,12 @@ class Space:
         like = self.like if is_complex(self.xp, x) else real(self.xp, self.like)
         return self.xp.astype(x, like.dtype, copy=True)
 
+    def check_room(self, entries: int, request: str, remedy: str) -> None:
+        """Raise MemoryError unless so many entries of the working precision fit."""
+        check_room(
+            self.backend, self.like, entries * entry_size(self.xp, self.zeros(0)), request, remedy
+        )
+
     def zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, dtype=self.dtype, device=self.device)
 
@@ -78,6 +84,10 @@ class Space:
     def eigh(self, a: Array) -> tuple[Array, Array]:
         """Solve one matrix that is Hermitian by construction; the values descend."""
         return self.descending(*small_eigh(self.backend, a))
+
+    def is_swamped(self, values: Array, k: int) -> bool:
+        """Tell whether `eigh` has lost two thirds of the digits of its k-th value."""
+        return float(values[k - 1]) < float(self.limits.eps) ** (2 / 3) * float(values[0])
 
     def descending(self, values: Array, vectors: Array) -> tuple[Array, Array]:
         return self.xp.flip(values, axis=0), self.xp.flip(vectors, axis=1)

@@ -17,6 +17,9 @@ RESTART_DEPTH = MAX_DENSE_ORDER
 # The top of a spectrum may be too crowded to single out a vector. Any mixture then gains the same,
 # so the search also ends when a restart adds less than this to the value, relative to the norm.
 MIN_PROGRESS = 1e-7
+_FIRST_DEPTH = 8
+# A round holds at least this many: a basis, and its copy.
+LEAST_VECTORS = 2 * _FIRST_DEPTH
 
 
 def leading_pair(
@@ -71,7 +74,7 @@ def _solve_densely(space: Space, multiply: Product, start: Array) -> tuple[Array
 
 def _depths(limit: int) -> Iterator[int]:
     """Yield the depths at which to test: growing by half bounds both the tests and the waste."""
-    depth = 8
+    depth = _FIRST_DEPTH
     while depth < limit:
         yield depth
         depth += depth // 2
