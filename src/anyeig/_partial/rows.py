@@ -26,10 +26,10 @@ def row_norms(xp: Any, x: Array) -> Array:
     return xp.where(sizes > 0, sizes, select(xp, xp.isfinite(least), least, 1.0))
 
 
-def is_uneven(xp: Any, sizes: Array) -> Array:
+def is_uneven(xp: Any, sizes: Array, eps: float | None = None) -> Array:
     """Tell for each column of row sizes whether they differ too much for one norm to serve."""
     largest, least = xp.max(sizes, axis=(-2, -1)), xp.min(sizes, axis=(-2, -1))
-    return largest / even_spread(epsilon(xp, sizes)) > least
+    return largest / even_spread(eps or epsilon(xp, sizes)) > least
 
 
 def probed_sizes(pencil: Pencil, product: Product) -> tuple[Array, Array]:

@@ -58,9 +58,10 @@ def partial_eigh(
     tol : float, optional
         The residual ‖A v − λ B v‖ allowed, relative to ‖A‖·‖v‖: by default 1e-10, and 1e-5 in
         single precision. The residual of a nonzero eigenvalue must also be below 0.1/√n of it.
+        Where rows differ widely in size, ‖A‖ is that of the entries that v meets.
     max_matvecs : int, optional
-        The most columns to multiply by each matrix; the first few blocks are always done. By
-        default the search goes on while the residuals fall.
+        The most columns to multiply by each matrix; the first few blocks and the check of `b`
+        are always done. By default the search goes on while the residuals fall.
     v0 : array, shape (n,) or (..., n, m), optional
         A warm start, such as the eigenvectors of a nearby matrix.
     seed : int
@@ -86,6 +87,8 @@ def partial_eigh(
     LinAlgError
         If a matrix is not finite or not Hermitian, `b` is not positive definite, or the search
         does not converge. In the last case `.result` holds the pairs reached.
+    MemoryError
+        At once, if the request cannot fit.
 
     Examples
     --------

@@ -23,7 +23,7 @@ from anyeig._partial.storage import Coordinates, Product
 from anyeig._partial.subspace import full_basis, orthonormalize, polished
 from anyeig._partial.terms import Terms
 
-# The degree, times the root of the relative gap.
+# The degree of the polynomial, times the root of the relative gap; and a cap on one application.
 _DEGREE, _HIGHEST_DEGREE = 2.0, 2000
 # Steps of conjugate gradients on the stiff rows: for a direction, and in each of the last solves.
 _ROUGH_STEPS, _RELAXATION_STEPS, _RELAXATIONS = 20, 300, 4

@@ -1,12 +1,12 @@
 """Decide whether the norm of a pencil may stand for the scale that its wanted vectors see."""
 
-import functools
 import math
+import sys
 from dataclasses import dataclass
 
 from anyeig._backend import Array
 from anyeig._partial.columns import dots, norms
-from anyeig._partial.goal import Goal, resolution
+from anyeig._partial.goal import ZERO, Goal, resolution
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.routes import Found
 from anyeig._partial.rows import even_spread, is_uneven, probed_sizes, row_norms
@@ -35,23 +35,28 @@ class Triage:
             sizes = xp.sort(row_norms(xp, self.a.image)[:, 0])
             if sizes[-self.goal.k] * even_spread(pencil.eps) ** 2 > sizes[-1]:
                 return True
-        return not self._has_graded_a
+        # Up to this spread the plain search is the faster in any precision, and mostly trusted.
+        return not self._is_graded(self.a, sys.float_info.epsilon)
 
     def may_trust(self, found: Found) -> bool:
-        """Tell whether each residual is small beside its own value, or else the rows are even."""
+        """Tell whether each value is resolved, or zero beside the least row, or rows are even."""
         pencil, xp = self.pencil, self.pencil.xp
         if not found.is_met:  # nothing is claimed, so only a search with products left goes on
-            return 2 * pencil.n_matvecs > pencil.max_matvecs or not self._has_graded_a
+            return 2 * pencil.n_matvecs > pencil.max_matvecs or not self._is_graded(self.a)
         size = xp.abs(found.values) * norms(xp, pencil.times_b(found.x))
         allowed = xp.minimum(math.sqrt(self.goal.tol) * size, resolution(pencil, size))
-        return bool(xp.all(found.residual_norms < allowed)) or not self._has_graded_a
+        is_resolved = found.residual_norms < allowed
+        if xp.all(is_resolved):
+            return True
+        least = xp.min(row_norms(xp, self.a.image)) * math.sqrt(pencil.n / self.probe.shape[1])
+        scale = even_spread(pencil.eps) * least * norms(xp, found.x)
+        is_zero = (size < ZERO * pencil.eps * scale) & (
+            found.residual_norms < scale * math.sqrt(pencil.eps)
+        )
+        return bool(xp.all(is_resolved | is_zero)) or not self._is_graded(self.a)
 
-    @functools.cached_property
-    def _has_graded_a(self) -> bool:
-        return self._is_graded(self.a)
-
-    def _is_graded(self, matrix: Vetted) -> bool:
+    def _is_graded(self, matrix: Vetted, eps: float | None = None) -> bool:
         pencil, xp = self.pencil, self.pencil.xp
         product = pencil.a if matrix is self.a else matrix.terms.product
-        seems = is_uneven(xp, row_norms(xp, matrix.image))  # so few columns exaggerate
-        return bool(seems and is_uneven(xp, probed_sizes(pencil, product)[0]))
+        seems = is_uneven(xp, row_norms(xp, matrix.image), eps)  # so few columns exaggerate
+        return bool(seems and is_uneven(xp, probed_sizes(pencil, product)[0], eps))
