@@ -88,9 +88,10 @@ def _solve(
         pencil.max_matvecs = budget(operands, request, is_filtered=b is None)
         found = search_plainly(pencil, b and b.terms, goal, request.method, v0, report)
     if found is None or not triage.may_trust(found):
-        a, b = _untamed(operands.a, a), b and operands.b and _untamed(operands.b, b)
+        a, b = _untamed(operands.a, a), _untamed(operands.b, b) if operands.b and b else None
         pencil = replace(pencil, terms=a.terms, max_matvecs=budget(operands, request, True))
-        pencil.preconditioner = operands.preconditioner and pencil.preconditioner
+        if operands.preconditioner is None:  # drop the one that the plain search made from b
+            pencil.preconditioner = None
         m = n if request.method == "dense" else block_size(a.terms, k)
         found = search_graded(pencil, b and b.terms, goal, m, found.x if found else v0, report)
     converged = xp.asarray(found.is_met, device=device(probe))

@@ -82,7 +82,7 @@ def search_graded(
     if not hasattr(xp, "linalg"):
         message = "a has rows that differ too widely in size to solve without the linalg extension."
         raise LinAlgError(message, cause="ill-conditioned")
-    pencil.b = b and b.product
+    pencil.b = b.product if b else None
     wide, b = _widened(pencil, b)
     wide.row_sizes = rows = balanced_sizes(wide, wide.a)
     grading = Grading(wide, rows, balanced_sizes(wide, b.product) if b else xp.ones_like(rows))
@@ -117,7 +117,7 @@ def _widened(pencil: Pencil, b: Terms | None) -> tuple[Pencil, Terms | None]:
     if pencil.terms.operators or (b and b.operators):
         return replace(pencil), b
     b = b and b.widened()
-    wide = replace(pencil, terms=pencil.terms.widened(), b=b and b.product)
+    wide = replace(pencil, terms=pencil.terms.widened(), b=b.product if b else None)
     if given is not None:
         wide.preconditioner = lambda x: xp.astype(given(xp.astype(x, dtype)), x.dtype)
     return wide, b

@@ -159,7 +159,8 @@ def _solve_densely(operands: Operands, request: Request, on_error: str) -> Parti
             with backend.exact_arithmetic():
                 entry = _solve_entry(operands, index, request, on_error, lambda _: None)
         else:
-            entry = PartialEighResult(*(x[(*index, ...)] for x in result[:4]), 0)
+            w, v, norms, converged = (x[(*index, ...)] for x in result[:4])
+            entry = PartialEighResult(w, v, norms, converged, 0)
         results.append(entry)
     return _stacked(xp, results, operands.batch)._replace(n_matvecs=result.n_matvecs)
 
