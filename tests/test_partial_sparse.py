@@ -110,6 +110,14 @@ def test_boundary_by_penalty(size, dtype, tol):
     np.testing.assert_allclose(w, grid(40, 39)[1][:3], rtol=tol)
 
 
+def test_penalty_on_most_rows_with_a_mass_matrix():
+    a, line = grid(18, 18)[0], sparse.diags([1.0, 4, 1], [-1, 0, 1], shape=(18, 18)) / 6
+    b, stiff = sparse.kron(line, line).tocsr(), a + sparse.diags(1e24 * (np.arange(324) < 243))
+    w = partial_eigh(stiff, 7, b=b, which="smallest", method="krylov").eigenvalues
+    expected = linalg.eigvalsh(a.toarray()[243:, 243:], b.toarray()[243:, 243:])[:7]
+    np.testing.assert_allclose(w, expected, rtol=1e-10)
+
+
 def test_penalty_and_mass_on_torch():
     torch = pytest.importorskip("torch")
     a = grid(20, 15)[0].toarray() + np.diag(1e16 * (np.arange(300) < 20))

@@ -59,8 +59,9 @@ def stiff_steps(
 
         order = xp.argsort(xp.astype(shown.excess <= 1, xp.int8), stable=True)
         active = order[: int(xp.count_nonzero(shown.excess > 1))]
-        directions = [inverse.corrections(goal, ritz, active), _stiff_errors(grading, ritz, active)]
-        basis = _extended(grading, x, [*directions, _large_errors(grading, ritz, active), previous])
+        # The stiff directions come last: through B, they would leak into any block after them.
+        soft = [inverse.corrections(goal, ritz, active), _large_errors(grading, ritz, active)]
+        basis = _extended(grading, x, [*soft, previous, _stiff_errors(grading, ritz, active)])
         previous = xp.take(x, active, axis=1)
         if basis.shape[1] == kept:
             return
