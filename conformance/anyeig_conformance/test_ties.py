@@ -248,3 +248,19 @@ def test_vmap_over_ties(target, double, rng):
     check(found.conj() if target.name == "jax" else found, expected, double)
     (found,) = autodiff.gradients(target, lambda a: target.xp.sum(module.vmap(loss)(a)), a)
     check(found, expected, double)
+
+
+def test_a_tie_among_a_few_pairs(target, double, rng):
+    if target.name == "jax":
+        pytest.skip("the iterative methods run eagerly only")
+    a = families.with_spectrum(rng, [*np.linspace(0, 1, 56), 3, 3, 3, 5], double)
+    c = families.hermitian(rng, (60,), double)
+
+    def loss(a):
+        w, v, *_ = anyeig.partial_eigh(a, 4, method="krylov")
+        return autodiff.inner(target, c, recompose(v, w * w))
+
+    _, pullback = anyeig.matrix_function_vjp(
+        a, lambda w: (w > 2) * w * w, df=lambda w: (w > 2) * 2 * w
+    )
+    check(autodiff.gradients(target, loss, a)[0], pullback(c), double)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from anyeig._backend import Array, device
-from anyeig._matrix import adjoint, conj, real, select
+from anyeig._matrix import adjoint, conj, is_complex, real, select
 from anyeig._random import Generator, normal
 
 
@@ -11,6 +11,11 @@ def draw(xp: Any, rng: Generator, n: int, m: int, like: Array) -> Array:
     """Return m random unit columns."""
     x = normal(xp, rng, (n, m), like)
     return x / norms(xp, x)
+
+
+def entry_size(xp: Any, like: Array) -> int:
+    """Return the bytes in one entry."""
+    return int(xp.finfo(like.dtype).bits) // (4 if is_complex(xp, like) else 8)
 
 
 def zeros(xp: Any, n: int, m: int, like: Array) -> Array:
@@ -41,6 +46,11 @@ def safe_norms(xp: Any, x: Array) -> Array:
     """Return `norms` for entries whose squares may overflow or vanish."""
     size = nonzero(xp, xp.max(xp.abs(x), axis=-2))
     return size * norms(xp, x / size[..., None, :])
+
+
+def unit(xp: Any, x: Array) -> Array:
+    """Scale each column that is not zero to length 1."""
+    return x / nonzero(xp, safe_norms(xp, x))
 
 
 def nonzero(xp: Any, divisor: Array) -> Array:

@@ -9,15 +9,15 @@ gradients find.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from anyeig import _ties
 from anyeig._backend import Array, Arrays, Backend
-from anyeig._broadening import inverse_gaps
+from anyeig._eigh_rule import inverted, settled_change
 from anyeig._errors import LinAlgError
-from anyeig._matrix import adjoint, diagonal, hermitian_part, identity, pairs, select, total
+from anyeig._matrix import adjoint, diagonal, hermitian_part, pairs, select
 from anyeig._partial.columns import dots, nonzero, norms, project_out, safe_norms
 from anyeig._partial.goal import Patience
 from anyeig._partial.pencil import Pencil
 from anyeig._phase import pull_phase, push_phase
-from anyeig._tie_warning import is_inexact, warn
 
 _GRACE_STEPS = 2000
 
@@ -46,7 +46,8 @@ class ImplicitRule:
         av_dot, bv_dot = (xp.zeros_like(v) if t is None else t for t in (av_dot, bv_dot))
         x, y = (hermitian_part(xp, adjoint(xp, v) @ t) for t in (av_dot, bv_dot))
         change = x - xp.add(*pairs(w / 2)) * y
-        inside = v @ (self._inverse_gaps(w, v) * change - y / 2)
+        inverse, _ = inverted(xp, *_ties.true_gaps(xp, w, self._links(w, v), None))
+        inside = v @ (inverse * change - y / 2)
         outside = self._solve_outside(w, v, bv_dot * w - av_dot)
         return xp.asarray(diagonal(xp, change), copy=True), push_phase(xp, v, inside + outside)
 
@@ -57,19 +58,15 @@ class ImplicitRule:
             return av_bar, -av_bar * w
         v_bar = pull_phase(xp, v, v_bar)
         g = adjoint(xp, v) @ v_bar
-        if is_inexact(backend, w, v, self._error_scale(v), None, w_bar, v_bar, g):
-            warn()
-        own = None if w_bar is None else identity(xp, g) * w_bar
-        change = hermitian_part(xp, total(self._inverse_gaps(w, v) * g, own))
+        change, _ = settled_change(backend, w, v, self._links(w, v), None, w_bar, v_bar, g, True)
+        change = hermitian_part(xp, change)
         outside = self._solve_outside(w, v, v_bar)
         inside_b = xp.add(*pairs(w / 2)) * change + hermitian_part(xp, g) / 2
         return v @ change - outside, outside * w - v @ inside_b
 
-    def _error_scale(self, v: Array) -> Array:
-        return self.pencil.norm_a * dots(self.pencil.xp, v, v)
-
-    def _inverse_gaps(self, w: Array, v: Array) -> Array:
-        return inverse_gaps(self.pencil.xp, w, self._error_scale(v), None, "cond", 0 * w[0])[0]
+    def _links(self, w: Array, v: Array) -> Array:
+        xp = self.pencil.xp
+        return _ties.link(xp, w, 8 * self.pencil.eps * self.pencil.seen(v))
 
     def _solve_outside(self, w: Array, v: Array, rhs: Array) -> Array:
         """Solve (A − λⱼ B) yⱼ = rhsⱼ in the complement of V, where each system is definite."""
@@ -86,9 +83,7 @@ class ImplicitRule:
             image = pencil.terms.product(heading) - pencil.times_b(heading) * w
             curvature = dots(xp, heading, image)
             is_open = sizes > self.tol
-            is_flat = xp.abs(curvature) <= 8 * pencil.eps * pencil.norm_a * dots(
-                xp, heading, heading
-            )
+            is_flat = xp.abs(curvature) <= 8 * pencil.eps * pencil.seen(heading)
             if xp.any(is_open & is_flat) or patience.is_spent(error, step := step + 1):
                 raise LinAlgError(
                     "the eigenvectors have no derivative that can be resolved: a wanted eigenvalue "
