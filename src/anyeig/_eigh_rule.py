@@ -161,7 +161,7 @@ class EighRule(NamedTuple):
             scale = scale_of(backend, inputs, w, v)
             inverse, tied = inverse_gaps(xp, w, scale, real, broadening, factor)
         else:
-            inverse, tied = _inverted(xp, *_ties.true_gaps(xp, w, links, real))
+            inverse, tied = inverted(xp, *_ties.true_gaps(xp, w, links, real))
         v_dot = v @ (inverse * change if y is None else inverse * change - tied * y / 2)
         v_dot = push_phase(xp, v, v_dot)
         if links is not None and backend.is_tracked(v_dot):
@@ -251,7 +251,7 @@ def settled_change(
     w_i, w_j = pairs(w)
     divides = (w_i != w_j) & (replaced == 0)
     divides = divides if real is None else divides & xp.logical_and(*pairs(real))
-    inverse, tied = _inverted(xp, w_j - w_i, divides)
+    inverse, tied = inverted(xp, w_j - w_i, divides)
     change = xp.where(replaced != 0, turn, inverse * g) + _diagonal_matrix(xp, w_bar, g)
     refused = refused[..., None, None]
     change = _ties.refuse(backend, change, refused == _ties.FIRST, "first", may_wait)
@@ -260,7 +260,7 @@ def settled_change(
     return change, tied
 
 
-def _inverted(xp: Any, gaps: Array, divides: Array) -> tuple[Array, Array]:
+def inverted(xp: Any, gaps: Array, divides: Array) -> tuple[Array, Array]:
     """Return F and T for true gaps."""
     inverse = 1 / select(xp, divides, gaps, 1.0)  # keeps higher derivatives free of 0/0
     return select(xp, divides, inverse), xp.astype(~divides, gaps.dtype)
