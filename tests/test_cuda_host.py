@@ -13,6 +13,7 @@ import anyeig
 import anyeig_backends.numpy
 from anyeig import _errors as errors
 from anyeig import _solve as portable
+from anyeig._eigh_rule import EighRule
 from anyeig_backends import cuda
 from anyeig_backends.cuda import audit, gpu
 from anyeig_backends.generic import GenericBackend
@@ -139,9 +140,9 @@ def test_status_matches_the_portable_solve(kernel, dtype, tolerance, rng):
     with np.errstate(all="ignore"):
         expected, _, status = portable.solve(GenericBackend(xp), a, None, None, None, **options)
     kernel.seed = 12345
-    w, v, actual = kernel.accelerate(portable.solve, a, None, None, None, **options)
-    # The kernel solves by itself most of the graded matrices that the portable solve flags.
-    actual, status = (np.where(x == errors.ILL_CONDITIONED, errors.OK, x) for x in (actual, status))
+    # The rule judges the asymmetry that the kernel flags, and refines graded matrices.
+    w, v, actual, _ = kernel.backend.apply(EighRule(tolerance=tolerance), a, *[None] * 4)
+    status = np.where(status == errors.ILL_CONDITIONED, errors.OK, status)
     assert actual.tolist() == status.tolist()
     assert {errors.OK, errors.OVERFLOW, errors.A_NOT_FINITE} <= set(status)
     failed = status != errors.OK
