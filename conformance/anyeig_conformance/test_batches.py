@@ -47,7 +47,7 @@ def problems(rng, n, dtype, masked, ties):
     return a, b, families.normal(rng, a.shape, dtype), mask if masked else None
 
 
-def compare(target, function, arrays, name):
+def compare(target, function, arrays, name, least=0.0):
     """Check that `function(*arrays)` gives each matrix what it gives it alone."""
     routes.check_route(target, arrays[0], kernel=True)
     together = function(*arrays)
@@ -59,7 +59,7 @@ def compare(target, function, arrays, name):
         # Two roundings differ by eps over the gap, and the gaps here are about 1/n.
         limit = checks.RATIO_LIMIT * max(arrays[0].shape[-1], 5) ** 2 * checks.epsilon(found)
         scale = np.maximum(np.abs(expected).max(axis=-1, keepdims=True), 1)
-        checks.close(found, expected, limit, scale=scale, name=name)
+        checks.close(found, expected, max(limit, least), scale=scale, name=name)
 
 
 @every_case
@@ -133,7 +133,9 @@ def test_backward(target, rng, n, dtype, masked, name):
     a, b, c, mask = problems(rng, n, dtype, masked, ties=name != "eigh" or n < 6)
     if name == "standard":  # the lowest vector of b is too close to the next
         b = families.with_spectrum(rng, np.tile(np.minimum(np.arange(n), 1), (COUNT, 1)), dtype)
-    compare(target, everything, (a, b, c, mask), "gradient")
+    # `eigh` sets ties apart, in an order that rounding decides. This is its promise there.
+    least = 1e-8 if name in ("eigh", "standard") else 0.0
+    compare(target, everything, (a, b, c, mask), "gradient", least)
 
 
 def test_a_shared_b_gets_the_sum_of_its_gradients(target, dtype, rng):

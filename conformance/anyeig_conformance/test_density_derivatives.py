@@ -163,3 +163,17 @@ def test_padding_is_never_read_and_gets_no_gradient(target, rng, kt):
     found = autodiff.gradients(target, lambda h, s: loss(h, s, mask), *padded)
     for x, plain in zip(found, autodiff.gradients(target, loss, *pair), strict=True):
         checks.close(x, np.pad(plain, 1), 1e-12)
+
+
+@pytest.mark.parametrize("filling", [{"n_electrons": 6}, {"fermi_level": 0.0}], ids=str)
+def test_a_padded_closed_shell_at_zero_temperature(target, rng, filling):
+    a, direction = families.with_spectrum(rng, LEVELS), families.hermitian(rng, (7,)) / 10
+
+    def reference(t):
+        return np.pad(references.function(a + t * direction, lambda w: 2.0 * (w < 0)), (0, 1))[None]
+
+    def curve(t):
+        (h,) = autodiff.moved(target, t, [np.pad(a, (0, 1))], [np.pad(direction, (0, 1))])
+        return anyeig.density_matrix(h, mask=target.array(np.arange(8) < 7), **filling).density
+
+    autodiff.check_curve(target, curve, references.differences(reference, 1e-2), (1e-8, 1e-5))

@@ -38,8 +38,7 @@ def rounding_noise(eps: float) -> float:
 
 def is_plain(xp: Any, skew: Array, rows: Array, size: Array) -> Array:
     """Judge |A − Aᴴ| against its own rows, so that grading hides nothing. `size` is the largest."""
-    step = xp.clip(ROW_TOLERANCE * size, max=GRADCHECK_STEP)
-    return skew > ROW_TOLERANCE * rows + (rounding_noise(epsilon(xp, size)) * size + step)
+    return skew > ROW_TOLERANCE * rows + rounding_noise(epsilon(xp, size)) * size
 
 
 class Asymmetry(NamedTuple):
@@ -54,8 +53,9 @@ class Asymmetry(NamedTuple):
     def is_triangle(self) -> Array:
         return 2 * self.one_sided >= self.unequal
 
-    def is_rounding(self, tolerance: float) -> Array:
-        return (self.skew <= tolerance * self.norm) & ~self.is_triangle
+    def is_rounding(self, tolerance: float, n: int) -> Array:
+        is_stray = 32 * self.unequal < n  # rounding touches more than a few entries of many
+        return (self.skew <= tolerance * self.norm) & ~self.is_triangle & ~is_stray
 
 
 def clean(
@@ -86,10 +86,12 @@ def _is_asymmetric(backend: Backend, x: Array, skew: Array, size: Array, toleran
     xp, axes = backend.xp, (-2, -1)
     moduli = xp.abs(x)
     rows = xp.maximum(xp.max(moduli, axis=-1), xp.max(moduli, axis=-2))
-    plain = xp.any(is_plain(xp, skew, xp.minimum(*pairs(rows)), size[..., None, None]), axis=axes)
+    largest = size[..., None, None]
+    step = xp.clip(ROW_TOLERANCE * largest, max=GRADCHECK_STEP)
+    plain = xp.any(is_plain(xp, skew - step, xp.minimum(*pairs(rows)), largest), axis=axes)
     if not may_hold(backend, plain):
         return plain
-    unit, is_zero = select(xp, size > 0, size, 1.0)[..., None, None], moduli == 0
+    unit, is_zero = select(xp, largest > 0, largest, 1.0), moduli == 0
     whole = Asymmetry(
         *(xp.linalg.matrix_norm(y / unit) for y in (skew, moduli)),
         *(xp.count_nonzero(y, axis=axes) for y in (skew, is_zero != xp.matrix_transpose(is_zero))),
@@ -98,4 +100,4 @@ def _is_asymmetric(backend: Backend, x: Array, skew: Array, size: Array, toleran
     worst = xp.max(skew, axis=axes)
     is_noise = worst <= _CANCELLED * epsilon(xp, x) * xp.max(select(xp, xp.isfinite(size), size))
     has_cancelled = is_noise & ~(whole.is_triangle & (worst < size))
-    return plain & ~whole.is_rounding(tolerance) & ~has_cancelled
+    return plain & ~whole.is_rounding(tolerance, x.shape[-1]) & ~has_cancelled

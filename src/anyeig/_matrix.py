@@ -74,6 +74,11 @@ def to_basis(xp: Any, v: Array, x: Array) -> Array:
     return adjoint(xp, v) @ x @ v
 
 
+def forms(xp: Any, x: Array, v: Array) -> Array:
+    """Return vᴴ X v for each column."""
+    return xp.sum(real(xp, conj(xp, v) * (x @ v)), axis=-2)
+
+
 def from_basis(xp: Any, v: Array, x: Array) -> Array:
     """Return V X Vᴴ."""
     return v @ x @ adjoint(xp, v)

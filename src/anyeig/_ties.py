@@ -21,6 +21,7 @@ from anyeig._matrix import (
     adjoint,
     diagonal,
     epsilon,
+    forms,
     indices,
     is_complex,
     only_if,
@@ -79,14 +80,10 @@ def may_tie(xp: Any, w: Array, mask: Array | None) -> Array:
 
 def rounding_errors(xp: Any, a: Array, b: Array | None, w: Array, v: Array) -> tuple[Array, Array]:
     """Return how far rounding the matrices moves each value, and how far the solver has."""
-
-    def form(x: Array, v: Array) -> Array:
-        return real(xp, xp.vecdot(v, x @ v, axis=-2))
-
-    inherent = form(xp.abs(a), xp.abs(v))
+    inherent = forms(xp, xp.abs(a), xp.abs(v))
     if b is not None:
-        inherent = inherent + xp.abs(w) * form(xp.abs(b), xp.abs(v))
-    return epsilon(xp, w) * inherent, xp.abs(form(a, v) - w)
+        inherent = inherent + xp.abs(w) * forms(xp, xp.abs(b), xp.abs(v))
+    return epsilon(xp, w) * inherent, xp.abs(forms(xp, a, v) - w)
 
 
 def link(

@@ -5,7 +5,7 @@ from typing import Any
 from anyeig._backend import Array
 from anyeig._broadening import tie_fraction
 from anyeig._functions.spectrum import Spectrum
-from anyeig._matrix import epsilon, may_hold, real, select
+from anyeig._matrix import epsilon, forms, may_hold, select
 from anyeig._padding import zero_padding
 
 Rows = tuple[Array, Array, Array]  # f, f′ and f″ at the eigenvalues
@@ -55,11 +55,6 @@ def _entries(spectrum: Spectrum) -> Array:
     return zero_padding(problem.backend.xp, problem.backend.detach(problem.a), problem.mask)
 
 
-def _form(xp: Any, a: Array, v: Array) -> Array:
-    """Return vᴴ A v for each column."""
-    return real(xp, xp.vecdot(v, a @ v, axis=-2))
-
-
 def _nonnegative(spectrum: Spectrum, applies: Array | bool) -> Array:
     """Return w with what is negative only by rounding set to zero. The rest is an error."""
     problem, w, xp = spectrum.problem, spectrum.w, spectrum.problem.backend.xp
@@ -85,7 +80,7 @@ def _inherited(spectrum: Spectrum) -> Array:
     xp, w, a = spectrum.problem.backend.xp, spectrum.w, _entries(spectrum)
     eps, radius = spectrum.problem.noise, _radius(xp, w)
     # Each vector is judged by the entries that it sees, so that no large row excuses a small one.
-    seen = xp.minimum(_form(xp, xp.abs(a), xp.abs(spectrum.v)), radius)
+    seen = xp.minimum(forms(xp, xp.abs(a), xp.abs(spectrum.v)), radius)
     if eps < 1e-10:
         return 1e-5 * seen  # it may have been formed in single precision
     scaled = a * (1 + 2**-10 / epsilon(xp, w))  # Veltkamp's rounding to 11 bits
@@ -109,9 +104,9 @@ def _nonsingular(spectrum: Spectrum, w: Array, applies: Array | bool) -> Array:
     a, unit = _entries(spectrum), select(xp, _radius(xp, w) > 0, _radius(xp, w), 1.0)
     sizes, weights = xp.abs(a) / unit[..., None], xp.abs(spectrum.v)
     # Among many entries, rounding errors add up as a random walk does, far below their bound.
-    bound, walk = _form(xp, sizes, weights), xp.sqrt(_form(xp, sizes**2, weights**2))
+    bound, walk = forms(xp, sizes, weights), xp.sqrt(forms(xp, sizes**2, weights**2))
     noise = epsilon(xp, w) * unit * xp.where(walk > 0, xp.minimum(bound, _WALKS * walk), bound)
-    error = xp.abs(_form(xp, a, spectrum.v) - w) + noise
+    error = xp.abs(forms(xp, a, spectrum.v) - w) + noise
     doubtful = doubtful & (4 * error >= xp.abs(w))
     return problem.reject(
         w,

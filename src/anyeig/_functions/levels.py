@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from anyeig._backend import Array
 from anyeig._functions.spectrum import Spectrum
-from anyeig._matrix import conj, diagonal, indices, may_hold, median, real, select
+from anyeig._matrix import diagonal, forms, indices, may_hold, median, select
 from anyeig._padding import zero_ghosts, zero_padding
 
 # Rounding moves an eigenvalue by this many eps·‖A‖, and by `_MOST` where b magnifies it.
@@ -75,5 +75,5 @@ def _sensitivity(spectrum: Spectrum) -> tuple[Array, Array, Array]:
     rows = units * xp.sum(xp.abs(a) / units[..., None, :], axis=-1)
     weights = xp.abs(v) ** 2
     seen, growth = (xp.sum(x[..., None] * weights, axis=-2) for x in (rows, masses))
-    error = xp.abs(xp.sum(real(xp, conj(xp, v) * (a @ v)), axis=-2) - w)
+    error = xp.abs(forms(xp, a, v) - w)
     return xp.maximum(seen, growth * xp.abs(w)), growth, zero_ghosts(xp, error, spectrum.real)

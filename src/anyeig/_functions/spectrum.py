@@ -32,6 +32,8 @@ class Spectrum(NamedTuple):
     def function(self, jet: Array) -> Array:
         """Return V f(w) Vᴴ."""
         backend, frame = self.problem.backend, self.problem.frame
+        if self.real is not None:  # f must have one value where the ghosts and the lowest pair lie
+            jet = backend.xp.where(self.real[..., None, :], jet, jet[..., :1])
         (result,) = backend.apply(FunctionRule(self.b_varies), *self.inputs, jet)
         if frame is None:
             return result

@@ -97,7 +97,7 @@ def is_asymmetric(terms: Terms, input_eps: float) -> bool:
         *(xp.linalg.vector_norm(_values(x) / xp.max(rows)) for x in (skew, moduli)),
         *(xp.count_nonzero(_values(x)) for x in (skew, one_sided)),
     )
-    return not whole.is_rounding(tolerance)
+    return not whole.is_rounding(tolerance, terms.n)
 
 
 def _moduli(terms: Terms) -> Terms:
