@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from anyeig._backend import Array, Arrays, Backend, device
 from anyeig._matrix import (
     adjoint,
+    conj,
     diagonal,
     epsilon,
     forms,
@@ -26,7 +27,6 @@ from anyeig._matrix import (
     is_complex,
     only_if,
     pairs,
-    real,
     select,
 )
 from anyeig._padding import real_pairs, zero_ghosts, zero_padding
@@ -47,6 +47,17 @@ def step_of(eps: float) -> float:
     return eps**0.75 * (4.0 if eps < 1e-10 else 1.0)
 
 
+def widest_group(eps: float) -> float:
+    """Return the number of steps that a group of more members has to share."""
+    return 8.0 if eps < 1e-10 else 32.0
+
+
+def ties_at(gap: Array, noise: Array, step: Array | float) -> tuple[Array, Array]:
+    """Tell whether neighbours tie, and whether their gap is noise even after the step."""
+    # A step is exact, so it needs less margin than a gap that the solver left.
+    return (gap <= noise) | (gap <= step * 2.0), (gap <= noise) & (step * 4.0 <= noise)
+
+
 def are_close(gap: Array, radius: Array, eps: float) -> Array:
     """Tell whether rounding could spoil the second derivative of twist/gap."""
     return abs(gap) <= eps**0.4 * radius
@@ -65,6 +76,16 @@ def twist_noise(rounding: Array, eps: float) -> Array:
 def negligible(whole: Array, eps: float) -> Array:
     """Return the term that a gradient of the size `whole` can do without."""
     return whole * eps**0.6
+
+
+def drift_of(xp: Any, span: Array, zero: Array, eps: float) -> Array:
+    """Return by how much f′/f may vary over a relative `span` of values, and still be one f."""
+    return xp.maximum(xp.minimum(span * 256.0, zero + 1e-4), zero + eps**0.4)
+
+
+def own_slope(slope: Array, x: Array, y: Array, eps: float) -> Array:
+    """Correct a group's slope towards one member's y/x, as far as its x can be divided by."""
+    return slope + (y - slope * x) * x / (x * x + eps**0.8)
 
 
 # The forward pass
@@ -91,11 +112,9 @@ def link(
 ) -> Array:
     """Return how each value is linked to the next, from the noise of each, if parted by `step`."""
     gaps, noise = w[..., 1:] - w[..., :-1], noise[..., 1:] + noise[..., :-1]
-    tied = (gaps <= noise) | (gaps <= 2 * step)
+    tied, blurred = ties_at(gaps, noise, step)
     tied = tied if is_real is None else tied & is_real[..., 1:]
-    # A step is exact, so it needs less margin than a gap that the solver left.
-    blurred = tied & (gaps <= noise) & (4 * step <= noise)
-    return xp.astype(tied, xp.int8) + xp.astype(blurred, xp.int8)
+    return xp.astype(tied, xp.int8) + xp.astype(tied & blurred, xp.int8)
 
 
 def part_ties(
@@ -138,8 +157,7 @@ def _part(
     if is_real is not None:
         gaps = select(xp, is_real[..., 1:], gaps, xp.inf)
     members = xp.sum(xp.astype(same_group(xp, gaps <= 2 * step), w.dtype), axis=-1)
-    widest = 32 * eps**0.75 / step_of(eps)  # a group of more members shares this many steps
-    short_step = step * xp.clip(widest / members[..., 1:], max=1.0)
+    short_step = step * xp.clip(widest_group(eps) / members[..., 1:], max=1.0)
     moved = w + _shifts(xp, short_step - gaps)
     # The zero matrix has no size to keep, and stays semidefinite.
     is_zero = xp.all(w == 0, axis=-1, keepdims=True)
@@ -169,18 +187,21 @@ def _shifts(xp: Any, lack: Array) -> Array:
     return (select(xp, up > 0, up) - select(xp, down > 0, down)) / 2
 
 
+def direction(xp: Any, v: Array) -> Array:
+    """Return a fixed vector with no symmetry, in the dtype of the vectors."""
+    place = xp.astype(indices(xp, v) + 1, v.dtype)
+    u = 1.5 + xp.sin(2.4 * place)
+    return u * xp.exp(0.7j * place**2) if is_complex(xp, v) else u
+
+
 def _mix(xp: Any, v: Array, same: Array) -> Array:
-    """Reflect each group's vectors in a fixed, generic direction.
+    """Reflect each group's vectors in its part of `direction`.
 
     Symmetry can empty the diagonal of a block of the gradient, from which `settle` reads the rest.
     """
-    dtype = real(xp, v).dtype
-    place = xp.sum(xp.tril(xp.astype(same, dtype)), axis=-1)
-    u = xp.astype(1.5 + xp.sin(2.4 * place), v.dtype)
-    if is_complex(xp, v):
-        u = u * xp.exp(0.7j * xp.astype(place, v.dtype) ** 2)
-    outer = select(xp, same, u[..., :, None] @ adjoint(xp, u[..., :, None]))
-    length = xp.sum(select(xp, same, xp.abs(u[..., None, :]) ** 2), axis=-1, keepdims=True)
+    u = direction(xp, v)
+    length = xp.sum(select(xp, same, xp.abs(u) ** 2), axis=-1, keepdims=True)
+    outer = select(xp, same, u[:, None] * conj(xp, u))
     mixed = fix_phase(xp, v - v @ (outer * (2 / length)))
     return xp.where(xp.count_nonzero(same, axis=-2, keepdims=True) > 1, mixed, v)
 
@@ -314,14 +335,13 @@ def _one_function(
     x = select(xp, near, diagonal(xp, g)[..., None, :] / 2 / unit)
     y = select(xp, near, w_bar[..., None, :])
     count = xp.sum(xp.astype(near, x.dtype), axis=-1, keepdims=True)
-    floor = eps**0.8  # the square of an x that is too small to divide by
-    drift = xp.clip(xp.clip(256 * span, max=1e-4), min=eps**0.4)  # of ρ, which is not to pass for κ
+    drift = drift_of(xp, span, xp.zeros_like(span), eps)
 
     def mean(z: Array) -> Array:
         return xp.sum(z, axis=-1, keepdims=True) / count
 
     def fit(x: Array, y: Array) -> tuple[Array, Array]:
-        slope = mean(x * y) / xp.clip(mean(x * x), min=floor)
+        slope = mean(x * y) / xp.clip(mean(x * x), min=eps**0.8)
         allowed = drift * xp.max(xp.abs(y), axis=-1, keepdims=True) + negligible(whole, eps)
         return slope, xp.max(xp.abs(y - slope * x), axis=-1, keepdims=True) <= allowed
 
@@ -333,8 +353,7 @@ def _one_function(
     other_fits = is_level | (other_fits & (count > 2))
     constant = select(xp, ~fits, mean(y) - other_slope * mean(x))
     slope = xp.where(fits, slope, other_slope)
-    # ρ changes along a group, so each member corrects it as far as its own x allows.
-    slope = slope + (own_y - constant - slope * own_x) * own_x / (own_x * own_x + floor)
+    slope = own_slope(slope, own_x, own_y - constant, eps)  # ρ changes along a group
     half = slope * (adjoint(xp, g) / unit) / 4
     return half + adjoint(xp, half), (fits | other_fits)[..., 0]
 

@@ -15,6 +15,8 @@ from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
 from anyeig_backends.cpu.launch import Plan, launch
 
 _ENTRIES_PER_CHUNK = 2**18
+# Up to these NumPy's products wake no threads of their own, and its passes beat torch's.
+_LARGEST_BY_NUMPY, _ENTRIES_BY_NUMPY = 64, 2**14
 
 
 class _Stacks:
@@ -54,14 +56,14 @@ class _Stacks:
         """
         total, length = self.plan.total, max(_ENTRIES_PER_CHUNK // max(self.n, 1) ** 2, 1)
         if total <= length:
-            return portable(*(x for x, _ in arrays))
+            return self._call(portable, [x for x, _ in arrays])
         # The inputs stay in their library, which does the products on its own threads.
         flat = [None if x is None else self._spread(x, core) for x, core in arrays]
         outputs: dict[int, NDArray] = {}
         inexact = False
         for start in range(0, total, length):
             span = slice(start, min(start + length, total))
-            parts = portable(*(None if x is None else x[span, ...] for x in flat))
+            parts = portable(self.host, *(None if x is None else x[span, ...] for x in flat))
             for i, x in enumerate(parts):
                 if isinstance(x, bool):
                     inexact |= x
@@ -87,10 +89,28 @@ class _Stacks:
         flat = [None if x is None else self.flat(x, core) for x, core in arrays]
         for start in range(0, len(chosen), length):
             some = chosen[start : start + length]
-            parts = (x if x is None else self.host.from_numpy(x[some % len(x)]) for x in flat)
-            for output, x in zip(outputs, portable(*parts), strict=False):
+            parts = [x if x is None else self.host.from_numpy(x[some % len(x)]) for x in flat]
+            for output, x in zip(outputs, self._call(portable, parts), strict=False):
                 if x is not None and output is not None:
                     output[some] = self.host.to_numpy(x)
+
+    def _call(self, portable: Callable[..., Arrays], arrays: list[Array]) -> Arrays:
+        """Give small work to NumPy, whose operations cost a fraction of a tensor's to start."""
+        size = max(math.prod(x.shape) for x in arrays if x is not None)
+        if self.n > _LARGEST_BY_NUMPY or size > _ENTRIES_BY_NUMPY:
+            return portable(self.host, *arrays)
+        with np.errstate(all="ignore"):
+            views = (x if x is None else self.host.to_numpy(x) for x in arrays)
+            results = portable(default_backend(), *views)
+        return tuple(self.host.from_numpy(x) if isinstance(x, np.ndarray) else x for x in results)
+
+    def sizes(self, mask: Array | None) -> NDArray | None:
+        """Return the order of each matrix, unless some padding is not at the end."""
+        if mask is None:
+            return np.full(self.plan.total, self.n, np.int64)
+        flat = np.broadcast_to(self.flat(mask, 1), (self.plan.total, self.n))
+        is_mixed = (flat[:, 1:] > flat[:, :-1]).any()
+        return None if is_mixed else np.count_nonzero(flat, axis=-1).astype(np.int64)
 
     def _spread(self, x: Array, core: int) -> Array:
         xp, shape = self.host.xp, x.shape[x.ndim - core :]
@@ -110,7 +130,7 @@ class _Stacks:
 def assemble(host: Host, v: Array, values: Array) -> Array:
     stacks = _Stacks(host, v, values.shape[:-1])
     if not stacks.suit_kernel:
-        return stacks.by_chunks(lambda *x: (_matrix.assemble(host, *x),), (v, 2), (values, 1))[0]
+        return stacks.by_chunks(lambda *x: (_matrix.assemble(*x),), (v, 2), (values, 1))[0]
     out = stacks.output()
     stacks.run("assemble_groups", stacks.values(values), out)
     return stacks.result(out)
@@ -119,7 +139,7 @@ def assemble(host: Host, v: Array, values: Array) -> Array:
 def gradients(host: Host, w: Array, v: Array, jet: Array, c: Array, *, b_varies: bool) -> Arrays:
     stacks = _Stacks(host, v, w.shape[:-1], jet.shape[:-2], c.shape[:-2])
     if not stacks.suit_kernel or c.dtype != v.dtype:
-        portable = partial(rules.gradients, host, b_varies=b_varies)
+        portable = partial(rules.gradients, b_varies=b_varies)
         return stacks.by_chunks(portable, (w, 1), (v, 2), (jet, 2), (c, 2))
     a_bar, b_bar = stacks.output(), stacks.output(b_varies)
     value_bar = np.empty((len(a_bar), 1, stacks.n), a_bar.real.dtype)
@@ -129,35 +149,46 @@ def gradients(host: Host, w: Array, v: Array, jet: Array, c: Array, *, b_varies:
 
 
 def part_ties(host: Host, *arrays: Array, moves: bool, may_wait: bool) -> Arrays:
-    mask, w, v = arrays[2:]
-    stacks = _Stacks(host, v)
-    values = stacks.flat(w, 1)
-    links = np.zeros((len(values), stacks.n - 1), np.int8)
+    a, b, mask, w, v = arrays
+    stacks, xp = _Stacks(host, v), default_backend().xp
+    values, n = stacks.flat(w, 1), stacks.n
+    links = np.zeros((len(values), n - 1), np.int8)
     # NumPy reduces a long axis much faster than a short one.
-    xp = default_backend().xp
     near = _ties.may_tie(
         xp, np.asfortranarray(values), mask if mask is None else stacks.flat(mask, 1)
     )
     if not near.any():
         return w, v, stacks.result(links)
-    values, vectors = values.copy(), stacks.flat(v, 2).copy(order="K") if moves else None
-    outputs = values, vectors, links
-    portable = partial(_ties.part_ties, host, moves=moves, may_wait=may_wait)
-    stacks.redo(np.flatnonzero(near), outputs, portable, *zip(arrays, (2, 2, 1, 1, 2), strict=True))
-    v = v if vectors is None else stacks.result(vectors)
+    chosen, sizes = np.flatnonzero(near), stacks.sizes(mask)
+    values, rows = values.copy(), stacks.flat(v, 2).swapaxes(-1, -2).copy() if moves else None
+    if rows is not None and sizes is not None and routes.multiplies_on_kernel(len(chosen), n):
+        chosen = chosen[np.argsort(-sizes[chosen], kind="stable")]
+        stacks.plan = Plan.of(chosen, sizes[chosen])
+        found = np.zeros((len(values), 1, n), values.dtype)
+        stacks.run(
+            *("part_groups", stacks.values(w), stacks.matrices(a), stacks.matrices(b)),
+            *(as_input(_ties.direction(xp, rows)[None, None]), _matrix.epsilon(xp, values)),
+            *(values[:, None, :], rows, found),
+        )
+        links[:] = found[:, 0, :-1]
+    else:
+        outputs = values, rows if rows is None else rows.swapaxes(-1, -2), links
+        portable = partial(_ties.part_ties, moves=moves, may_wait=may_wait)
+        stacks.redo(chosen, outputs, portable, *zip(arrays, (2, 2, 1, 1, 2), strict=True))
+    v = v if rows is None else stacks.result(rows.swapaxes(-1, -2))
     return stacks.result(values), v, stacks.result(links)
 
 
 def pull_back(host: Host, *arrays: Array, broadening: str | None, **options: bool) -> Arrays:
     a, w, v, mask, factor, links, w_bar, v_bar = arrays
     stacks = _Stacks(host, v, v_bar.shape[:-2], () if w_bar is None else w_bar.shape[:-1])
-    portable = partial(_eigh_rule.pull_back, host, broadening=broadening, **options)
+    portable = partial(_eigh_rule.pull_back, broadening=broadening, **options)
     operands = tuple(zip(arrays, (2, 1, 2, 1, 0, 1, 1, 2), strict=True))
     is_plain = factor is None or math.prod(factor.shape) == 1
     if mask is not None:
-        flat = np.broadcast_to(stacks.flat(mask, 1), (stacks.plan.total, stacks.n))
-        is_plain = is_plain and not (flat[:, 1:] > flat[:, :-1]).any()
-        stacks.plan = Plan.by_size(np.count_nonzero(flat, axis=-1))
+        sizes = stacks.sizes(mask)
+        is_plain = is_plain and sizes is not None
+        stacks.plan = stacks.plan if sizes is None else Plan.by_size(sizes)
     if not (is_plain and stacks.suit_kernel):
         return stacks.by_chunks(portable, *operands)
     from anyeig_backends.cpu.kernels import derivatives as lanes

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from anyeig import _broadening, _tie_warning, _ties
+from anyeig import _broadening, _tie_warning
 from anyeig._functions import divided
-from anyeig_backends.cpu.kernels import simd
+from anyeig_backends.cpu.kernels import simd, ties
 from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
 from anyeig_backends.cpu.kernels.groups import (
     aim_ahead,
@@ -42,14 +42,13 @@ from anyeig_backends.cpu.kernels.simd import (
     transpose,
     where,
 )
+from anyeig_backends.cpu.kernels.ties import largest_modulus
 
 CONDITIONAL, LORENTZIAN, EXACT, DEFAULT = range(4)
-_LINES = 5
+_LINES = 7
 
 conditional, lorentzian = inline(_broadening.conditional), inline(_broadening.lorentzian)
 tells_apart = inline(_tie_warning.tells_apart)
-are_close, is_unclear = inline(_ties.are_close), inline(_ties.is_unclear)
-twist_noise, negligible = inline(_ties.twist_noise), inline(_ties.negligible)
 hermite_estimate = inline(divided.hermite_estimate)
 differences_times_w = inline(divided.differences_times_w)
 
@@ -79,14 +78,6 @@ def store_from_basis(out: Any, x: Grid, u: Grid, spare: Grid, integers: Any, n: 
     mirror(x, n)
     multiply(spare, transpose(u), x, n, np.int64(FULL), np.int64(FULL), integers)
     store_product(out, spare, u, x, integers, n)
-
-
-@step
-def largest_modulus(x: Line, n: int) -> Lanes:
-    largest = abs(x[0])
-    for i in range(1, n):
-        largest = maximum(abs(x[i]), largest)
-    return largest
 
 
 @step
@@ -191,40 +182,52 @@ def infinity_norm(x: Grid, n: int) -> Lanes:
     return norm
 
 
-@step
-def has_close_pair(values: Line, radius: Lanes, own: Lanes, n: int, eps: float) -> bool:
-    close = own < 0.0
-    for i in range(1, n):
-        close |= are_close(values[i] - values[i - 1], radius, eps) & (own > i)
-    return bits_of(close) != 0
-
-
-@step
-def screen_ties(reals: Grid, g: Grid, dropped: Grid, own: Lanes, n: int, eps: float) -> Lanes:
-    """Mark with 1 the pairs that the loss takes as a whole, which is the first row of `settle`.
-
-    Return 1 for the matrices that need its other rows, and 0 for the rest.
-    """
-    values, weights, group, pull = reals[0], reals[1], reals[2], reals[4]
-    radius, whole = largest_modulus(values, n), largest_modulus(weights, n)
-    for i in range(n):
-        for j in range(i):
-            gap = values[j] - values[i]
-            term = abs(g[i, j] - conj(g[j, i])) * 0.5 / abs(gap)
-            whole = where(are_close(gap, radius, eps) | (own <= i), whole, maximum(term, whole))
-    doubtful, small = own < 0.0, negligible(whole, eps)
-    for i in range(n):
-        for j in range(i):
-            gap, twist = values[j] - values[i], abs(g[i, j] - conj(g[j, i])) * 0.5
-            rounding = (pull[i] * pull[j] * 2.0 + abs(g[i, j]) + abs(g[j, i])) * eps
-            tied = group[i] <= group[j]
-            served = tied | is_unclear(rounding, gap, whole, n, eps)
-            served &= are_close(gap, radius, eps) & (own > i)
-            level = (abs(weights[i] - weights[j]) <= small) & (tied | (abs(weights[i]) <= small))
-            whole_group = served & level & (twist <= twist_noise(rounding, eps))
-            dropped[i, j] = where(whole_group, full_like(gap, 1.0), 0.0)
-            doubtful |= served & ~whole_group
-    return where(doubtful, full_like(own, 1.0), 0.0)
+@kernel
+def part_groups(
+    start: int,
+    stop: int,
+    memory: Any,
+    integers: Any,
+    schedule: Any,
+    sizes: Any,
+    v: Any,
+    w: Any,
+    a: Any,
+    b: Any,
+    direction: Any,
+    eps: float,
+    new_w: Any,
+    new_v: Any,
+    links: Any,
+) -> None:
+    """See `anyeig._ties.part_ties`. `direction` is a stack of one line."""
+    for first in range(start, stop, lane_count(as_grid(memory, 0))):
+        lines, n, smallest, own = begin_group(
+            first, stop, memory, integers, schedule, sizes, v.shape[1]
+        )
+        reals, u, g, y, x = layout(lines, n)
+        values, noise, found = reals[ties.VALUES], reals[ties.NOISE], reals[ties.SUMS]
+        # A load spills into the next row, so they go from the first row to the last.
+        load(reals, w, integers, 1, n)
+        load(rows_from(lines, ties.DIRECTION), direction, integers, 1, n)
+        load(u, v, integers, n, n)
+        ties.take_moduli(y, u, n)
+        for operand in range(1 + (len(b) > 0)):
+            load(x, b if operand else a, integers, n, n)
+            clear_padding(x, n, smallest, own, 0.0)
+            if not operand:
+                ties.forms(found, x, u, g, integers, n)
+                for i in range(n):
+                    noise[i] = abs(found[i] - values[i]) * 2.0
+            ties.take_moduli(x, x, n)
+            ties.forms(found, x, y, g, integers, n)
+            for i in range(n):
+                noise[i] += (found[i] * abs(values[i]) if operand else found[i]) * (8 * eps)
+        ties.move_values(reals, ties.find_steps(reals, own, n, eps), own, n, eps)
+        ties.mix_vectors(reals, lines[ties.DIRECTION], u, g, n)
+        store(reals, new_w, integers, 1, n)
+        store(u, new_v, integers, n, n)
+        store(rows_from(reals, ties.LINKS), links, integers, 1, n - 1)
 
 
 @kernel
@@ -287,7 +290,7 @@ def pull_back_groups(
         multiply(g, transpose(adjoint(u)), x, n, np.int64(FULL), np.int64(FULL), integers)
 
         flag[0] = 0.0
-        is_screened = method == DEFAULT and has_close_pair(values, radius, own, n, eps)
+        is_screened = method == DEFAULT and ties.has_close_pair(values, radius, own, n, eps)
         if is_screened:
             for i in range(n):
                 scale[i], total = i, full_like(own, 0.0)
@@ -296,7 +299,7 @@ def pull_back_groups(
                 pull[i] = sqrt(total)
             if len(group):
                 load(rows_from(reals, 2), group, integers, 1, n)
-            flag[0] = screen_ties(reals, g, x, own, n, eps)
+            flag[0] = where(ties.serve_ties(reals, g, x, y, own, n, eps), full_like(own, 1.0), 0.0)
         weight, strongest = largest_modulus(weights, n), largest_modulus(pull, n)
         width = full_like(own, fixed_width)
         for i in range(n):
@@ -318,10 +321,12 @@ def pull_back_groups(
                         flag[0] = where(told, 1.0, flag[0])
                 distinct = ~is_tie & (own > i)
                 inverse, tied = where(distinct, inverse, 0.0), where(distinct, tied, 1.0)
+                turn = where(is_tie, y[i, j], 0.0) if is_screened else full_like(twist, 0.0)
                 if len(b_bar):
                     change = (g[i, j] * values[j] - conj(g[j, i]) * values[i]) * inverse
+                    change += turn * (values[i] + values[j])
                     y[i, j] = (change + (g[i, j] + conj(g[j, i])) * (tied * 0.5)) * -0.5
-                g[i, j] = twist * (inverse * 0.5)
+                g[i, j] = twist * (inverse * 0.5) + turn
             y[i, i] = -(weights[i] * values[i] + real(g[i, i]) * 0.5)
             g[i, i] = weights[i]
         if bits_of(flag[0] > 0.0):
