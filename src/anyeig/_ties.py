@@ -252,13 +252,37 @@ class Settle(NamedTuple):
         close = close if is_real is None else close & is_real[..., 1:]
         nothing = xp.zeros_like(g, dtype=xp.int8)
         idle = xp.zeros_like(g), nothing, nothing[..., 0, 0]
-        return only_if(backend, close, self.may_wait, lambda: settle(xp, *inputs), idle)
+
+        def look_closer() -> Arrays:
+            needed = close & _may_serve(xp, *inputs)
+            return only_if(backend, needed, self.may_wait, lambda: settle(xp, *inputs), idle)
+
+        return only_if(backend, close, self.may_wait, look_closer, idle)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
         return None, None, None
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
         return (None,) * len(inputs)
+
+
+def _may_serve(
+    xp: Any, w: Array, links: Array, is_real: Array | None, w_bar: Array, g: Array, pull: Array
+) -> Array:
+    """Mark the neighbours that `settle` may serve. A large float32 matrix always has close ones."""
+    eps, distance = epsilon(xp, w), xp.abs(xp.subtract(*pairs(w)))
+    is_far = ~are_close(distance, _largest(xp, xp.abs(w[..., None, :])), eps)
+    rounding = 2 * (_largest(xp, pull[..., None, :]) + _largest(xp, xp.abs(g)))
+    unit = select(xp, rounding > 0, rounding, 1.0)
+    far = xp.abs(g - adjoint(xp, g)) / (2 * unit) / select(xp, is_far, distance, xp.inf)
+    largest = _largest(xp, far)
+    norm = (
+        largest[..., 0]
+        * xp.sqrt(_squares(xp, far, select(xp, largest > 0, largest, 1.0)))[..., None]
+    )
+    gaps, sizes = w[..., 1:] - w[..., :-1], xp.maximum(xp.abs(w[..., 1:]), xp.abs(w[..., :-1]))
+    again = xp.clip(eps**0.4 * sizes / select(xp, gaps > 0, gaps, 1.0), min=1.0)
+    return (links != APART) | is_unclear(eps * again, gaps, norm, w.shape[-1], eps)
 
 
 def settle(
