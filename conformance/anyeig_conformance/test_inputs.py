@@ -29,6 +29,8 @@ def test_large_integers_are_not_rounded_before_the_solve(target):
         (anyeig.logm, references.recompose(turn, np.log(values))),
         (lambda a: anyeig.density_matrix(a, n_electrons=2).band_energy, np.array(2)),
     ]
+    if target.name != "jax":  # which has no float64 without x64, and no route through NumPy here
+        cases.append((lambda a: anyeig.partial_eigh(a, 2).eigenvalues, values))
     for function, expected in cases:
         found = target.call(function, a)
         assert found.dtype == default

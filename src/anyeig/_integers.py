@@ -19,6 +19,7 @@ def call_in_double(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     matrices: list[Array],
+    is_delegated: bool = True,
 ) -> Any:
     """Return `call(*args, **kwargs)`, with the integer arrays among its `matrices` widened.
 
@@ -37,7 +38,7 @@ def call_in_double(
             return dataclasses.replace(x, b=widened(x.b))
         if not any(x is y for y in large):
             return x
-        return xp.astype(x, xp.float64) if has_double else _without_double(backend, x)
+        return xp.astype(x, xp.float64) if has_double else _without_double(backend, x, is_delegated)
 
     def rounded(x: Any) -> Any:
         if isinstance(x, tuple):
@@ -65,14 +66,14 @@ def _asks_for_single(xp: Any, arrays: list[Array]) -> bool:
     return all(xp.finfo(dtype).bits < 64 for dtype in dtypes)
 
 
-def _without_double(backend: Backend, x: Array) -> Array:
+def _without_double(backend: Backend, x: Array, is_delegated: bool) -> Array:
     """Refuse to round, by NaN under a trace. On the host, `Backend.call` can turn to NumPy."""
     xp, inexact = backend.xp, exceeds_single(backend.xp, x)
     if not backend.is_readable(x):
         return select(xp, ~inexact, xp.astype(x, xp.float32), xp.nan)
-    if not backend.is_on_host(x) and xp.any(inexact):
+    if not (is_delegated and backend.is_on_host(x)) and xp.any(inexact):
         raise ValueError(
             f"float32 would round the integers of this matrix, and {backend.name} has no float64 "
-            "here. Solve it on the CPU, or convert it to float32 yourself."
+            "here. Solve it with NumPy, or convert it to float32 yourself."
         )
     return x

@@ -179,7 +179,7 @@ def part_ties(host: Host, *arrays: Array, moves: bool, may_wait: bool) -> Arrays
     return stacks.result(values), v, stacks.result(links)
 
 
-def pull_back(host: Host, *arrays: Array, broadening: str | None, **options: bool) -> Arrays:
+def pull_back(host: Host, *arrays: Array, broadening: str | None, **options: Any) -> Arrays:
     a, w, v, mask, factor, links, w_bar, v_bar = arrays
     stacks = _Stacks(host, v, v_bar.shape[:-2], () if w_bar is None else w_bar.shape[:-1])
     portable = partial(_eigh_rule.pull_back, broadening=broadening, **options)

@@ -8,6 +8,7 @@ from typing import Any
 
 from anyeig._backend import Array, Backend, device
 from anyeig._errors import LinAlgError, check_choice, label
+from anyeig._integers import call_in_double
 from anyeig._matrix import epsilon, real
 from anyeig._partial.costs import check_memory, may_go_dense
 from anyeig._partial.direct import solve_densely
@@ -98,16 +99,29 @@ def partial_eigh(
     """
     check_method(method, which, is_plain=b is None and preconditioner is None)
     check_choice("on_error", on_error, ("raise", "nan"))
-    operands = gather(a, b, preconditioner, v0)
-    request = Request(
-        whole_number("k", k, 1, operands.a.n),
-        which,
-        method,
-        as_tolerance(tol, epsilon(operands.a.backend.xp, operands.a.like)),
-        math.inf if max_matvecs is None else whole_number("max_matvecs", max_matvecs, 1),
-        whole_number("seed", seed, 0),
-        symmetrize,
-    )
+    given = gather(a, b, preconditioner, v0)
+
+    def solve(x: Any, y: Any) -> PartialEighResult:
+        operands = given if x is a and y is b else gather(x, y, preconditioner, v0)
+        request = Request(
+            whole_number("k", k, 1, operands.a.n),
+            which,
+            method,
+            as_tolerance(tol, epsilon(operands.a.backend.xp, operands.a.like)),
+            math.inf if max_matvecs is None else whole_number("max_matvecs", max_matvecs, 1),
+            whole_number("seed", seed, 0),
+            symmetrize,
+        )
+        return _solve(operands, request, on_error, progress)
+
+    pairs = (a, given.a), (b, given.b)
+    dense = [x for x, terms in pairs if hasattr(x, "dtype") and terms and terms.dense is not None]
+    return call_in_double(given.a.backend, solve, (a, b), {}, dense, is_delegated=False)
+
+
+def _solve(
+    operands: Operands, request: Request, on_error: str, progress: bool
+) -> PartialEighResult:
     backend = operands.a.backend
     v0 = operands.v0
     if v0 is not None and backend.is_readable(v0) and not backend.xp.all(backend.xp.isfinite(v0)):

@@ -13,7 +13,6 @@ from anyeig_backends.cpu.kernels.simd import (
     Grid,
     Lanes,
     Line,
-    Mask,
     abs_squared,
     adjoint,
     bits_of,
@@ -31,7 +30,8 @@ from anyeig_backends.cpu.kernels.simd import (
 VALUES, NOISE, STEPS, GAPS, SUMS, LINKS, DIRECTION = range(7)
 WEIGHTS, GROUP, SLOPES, PULL = range(1, 5)
 
-step_of, widest_group, ties_at = map(inline, (_ties.step_of, _ties.widest_group, _ties.ties_at))
+step_of, widest_group = inline(_ties.step_of), inline(_ties.widest_group)
+ties_at = inline(_ties.ties_at)
 are_close, is_unclear = inline(_ties.are_close), inline(_ties.is_unclear)
 twist_noise, negligible = inline(_ties.twist_noise), inline(_ties.negligible)
 drift_of, own_slope = inline(_ties.drift_of), inline(_ties.own_slope)
@@ -67,7 +67,7 @@ def take_moduli(out: Grid, x: Grid, n: int) -> None:
 
 
 @step
-def find_steps(reals: Grid, own: Lanes, n: int, eps: float) -> Mask:
+def find_steps(reals: Grid, own: Lanes, n: int, eps: float) -> Any:
     """Fill in the gaps, their steps and their links. Return where the matrix is zero."""
     w, noise, steps, gaps = reals[VALUES], reals[NOISE], reals[STEPS], reals[GAPS]
     nearest, is_zero = full_like(own, np.inf), largest_modulus(w, n) <= 0.0
@@ -100,7 +100,7 @@ def sum_groups(x: Line, reals: Grid, n: int) -> None:
 
 
 @step
-def move_values(reals: Grid, is_zero: Mask, own: Lanes, n: int, eps: float) -> None:
+def move_values(reals: Grid, is_zero: Any, own: Lanes, n: int, eps: float) -> None:
     """Shorten the steps of wide groups, and widen each gap to its step."""
     w, steps, gaps, sums = reals[VALUES], reals[STEPS], reals[GAPS], reals[SUMS]
     for i in range(n):
@@ -205,7 +205,7 @@ def fit_slopes(reals: Grid, g: Grid, near: Grid, whole: Lanes, n: int, eps: floa
 @step
 def serve_ties(
     reals: Grid, g: Grid, served: Grid, turn: Grid, own: Lanes, n: int, eps: float
-) -> Mask:
+) -> Any:
     """Mark with 1 the pairs that need a stand-in for twist/gap, and write it below the diagonal.
 
     That covers the first two rows of `settle`'s table. Return the matrices that need more.
