@@ -154,6 +154,18 @@ def test_graph_with_an_outlier_and_many_components():
         assert np.linalg.norm(a @ v - v * w, axis=0).max() < 1e-10 * 2 * a.diagonal().max()
 
 
+@pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-10), (np.float32, 1e-5)])
+def test_graph_with_loosely_tied_nodes(dtype, tol):
+    n, weights = 900, 10.0 ** -np.arange(5, 45, 4)
+    ends = n + np.arange(len(weights))
+    w = sparse.block_diag([-sparse.triu(grid(30, 30)[0], 1), sparse.coo_array((len(ends),) * 2)])
+    w = w + sparse.coo_array((weights, (7 * ends % n, ends)), shape=w.shape)
+    a = sparse.csgraph.laplacian(w + w.T).tocsr()
+    result = partial_eigh(a.astype(dtype), 6, which="smallest", method="chebyshev")
+    check(result, a, linalg.eigvalsh(a.toarray())[:6], 8, tol)
+    assert result.n_matvecs < 4000
+
+
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo", "lil", "dok", "dia", "bsr"])
 def test_scipy_layouts(layout):
     a, values = grid(20, 17)

@@ -5,12 +5,16 @@ import sys
 from dataclasses import dataclass
 
 from anyeig._backend import Array
-from anyeig._partial.columns import dots, norms
+from anyeig._matrix import select
+from anyeig._partial.columns import dots, norms, unit
 from anyeig._partial.goal import ZERO, Goal, resolution
 from anyeig._partial.pencil import Pencil
 from anyeig._partial.routes import Found
 from anyeig._partial.rows import even_spread, is_uneven, probed_sizes, row_norms
 from anyeig._partial.vetting import Vetted
+
+# Small rows up to this share are outliers, such as the loosely tied nodes of a graph.
+_OUTLIERS = 0.05
 
 
 @dataclass
@@ -24,19 +28,21 @@ class Triage:
     b: Vetted | None
 
     def may_search_plainly(self) -> bool:
-        """Tell whether the rows are even, or the wanted end is that of the large rows."""
+        """Tell whether most rows are even, or the wanted end is that of the large rows."""
         pencil, xp = self.pencil, self.pencil.xp
         if not hasattr(xp, "linalg"):  # nothing else can run, and `may_trust` judges the result
             return True
         if self.b is not None and self._is_graded(self.b):
             return False
         trace = float(xp.sum(dots(xp, self.probe, self.a.image)))
-        if self.goal.by_magnitude or pencil.sign * trace < 0:
-            sizes = xp.sort(row_norms(xp, self.a.image)[:, 0])
-            if sizes[-self.goal.k] * even_spread(pencil.eps) ** 2 > sizes[-1]:
-                return True
+        sizes = xp.sort(row_norms(xp, self.a.image)[:, 0])
+        wants_large = self.goal.by_magnitude or pencil.sign * trace < 0
+        if wants_large and sizes[-self.goal.k] * even_spread(pencil.eps) ** 2 > sizes[-1]:
+            return True
         # Up to this spread the plain search is the faster in any precision, and mostly trusted.
-        return not self._is_graded(self.a, sys.float_info.epsilon)
+        eps = sys.float_info.epsilon
+        is_mostly_even = sizes[int(_OUTLIERS * pencil.n)] * even_spread(eps) > sizes[-1]
+        return bool(is_mostly_even) or not self._is_graded(self.a, eps)
 
     def may_trust(self, found: Found) -> bool:
         """Tell whether each value is resolved, or zero beside the least row, or rows are even."""
@@ -53,7 +59,23 @@ class Triage:
         is_zero = (size < ZERO * pencil.eps * scale) & (
             found.residual_norms < scale * math.sqrt(pencil.eps)
         )
-        return bool(xp.all(is_resolved | is_zero)) or not self._is_graded(self.a)
+        if xp.all(is_resolved | is_zero) or self._has_null_vector(found, size):
+            return True
+        return not self._is_graded(self.a)
+
+    def _has_null_vector(self, found: Found, size: Array) -> bool:
+        """Tell whether nearly all rows are large and cancel in a wanted value, as in a Laplacian.
+
+        That value is then as uncertain as ‖A‖ says, however small the other rows are.
+        """
+        pencil, xp = self.pencil, self.pencil.xp
+        rows, scale = row_norms(xp, self.a.image), pencil.norm_a * norms(xp, found.x)
+        is_null = (size < ZERO * pencil.eps * scale) & (
+            found.residual_norms < scale * math.sqrt(pencil.eps)
+        )
+        x, common = unit(xp, found.x), xp.sort(rows[:, 0])[int(_OUTLIERS * pencil.n)]
+        seen = xp.sum(select(xp, is_null, dots(xp, x, xp.minimum(rows, common) * x)))
+        return bool(seen * even_spread(pencil.eps) > xp.max(rows))
 
     def _is_graded(self, matrix: Vetted, eps: float | None = None) -> bool:
         pencil, xp = self.pencil, self.pencil.xp
