@@ -80,3 +80,18 @@ def test_covariances_in_mixed_units(run, name, dtype):
     for ordered in a, a[::-1, ::-1]:
         solve_and_check(run, ordered, expected)
     checks.close(np.trace(run(anyeig.logm, a)), np.log(expected).sum(), 1e-3, scale=1)
+
+
+@pytest.mark.parametrize("has_b", [False, True])
+@pytest.mark.parametrize("n", [12, 20])
+def test_graded_and_singular_at_once(target, dtype, rng, n, has_b):
+    """Laplacians of scattered points, and covariances of low rank, have values of pure noise."""
+    count = 60 if target.has_kernel else 6
+    x = 30 * rng.standard_normal((count, n, 1, 3))
+    weights = np.exp(-np.sum((x - x.swapaxes(1, 2)) ** 2, axis=-1) / 1000) ** 30 * (1 - np.eye(n))
+    laplacians = weights.sum(axis=-1)[..., None] * np.eye(n) - weights
+    y = families.normal(rng, (count, n, n // 3), dtype) * 10 ** rng.uniform(-8, 0, (count, n, 1))
+    a = families.hermitian_part(np.concatenate([laplacians, y @ families.adjoint(y)]))
+    a = (a / np.abs(a).max(axis=(-2, -1), keepdims=True)).astype(dtype)
+    b = families.metric(rng, (n,), dtype) if has_b else None
+    checks.check_eigenpairs(a, *target.call(anyeig.eigh, a, b), b)

@@ -159,4 +159,6 @@ def _decouple(xp: Any, a: Array, b: Array | None, w: Array, v: Array, active: Ar
     far = ~active_i & active_j & (xp.abs(w_i) > 2 * xp.abs(w_j))
     overlap = select(xp, far, adjoint(xp, v) @ v if b is None else to_basis(xp, v, b))
     mixing = (select(xp, far, to_basis(xp, v, a)) - overlap * w_j) / select(xp, far, w_j - w_i, 1.0)
+    # Between values that are both rounding noise the quotient is no small angle, and means nothing.
+    mixing = select(xp, xp.abs(mixing) < epsilon(xp, w) ** 0.5, mixing)
     return v + v @ (mixing - adjoint(xp, mixing + overlap))
