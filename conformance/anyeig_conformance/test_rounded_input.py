@@ -77,6 +77,14 @@ def test_the_roots_of_softmax_covariances(target, rng):
     checks.close(root @ root, a, 2e-6, scale=1)
 
 
+def test_a_softmax_covariance_with_classes_that_underflow(target):
+    p = np.array([[1 - q, q, 1e-42, 1e-42] for q in np.linspace(1e-4, 2e-4, 20)], np.float32)
+    a = p[:, None] * np.eye(4, dtype=np.float32) - p[:, None] * p[..., None]
+    a[:, 2:, :2] = a[:, :2, 2:] = 0  # as where products are flushed to zero
+    root = checks.widen(target.call(anyeig.sqrtm, a))
+    checks.close(root @ root, a, 2e-6, scale=1)
+
+
 def test_the_fidelity_of_nearly_orthogonal_states(run, double, rng):
     psi, other = np.linalg.qr(families.normal(rng, (8, 2), double))[0].T
     phi = 1e-4 * psi + np.sqrt(1 - 1e-8) * other

@@ -116,6 +116,40 @@ def test_covariances_of_low_rank(target, dtype, rng, name):
     check(by_hand(target, c, name, a)[0], exactly(c, name, a), dtype)
 
 
+def pulled(target, c, a, f, df):
+    """Return Ā for ⟨C, V f(w) Vᴴ⟩, with f evaluated in the precision of `a`."""
+    result, pullback = anyeig.eigh_vjp(target.array(a))
+    w, v = map(target.numpy, result)
+    cv = c.astype(v.dtype) @ v
+    w_bar = df(w) * np.sum(v.conj() * cv, axis=-2).real
+    return target.call(pullback, w_bar, 2 * cv * f(w)[..., None, :])[0]
+
+
+def test_a_batch_of_zero_matrices(target, dtype):
+    a = np.zeros((301, 3, 3), dtype)
+    check(by_hand(target, C, "exp", a)[0], np.broadcast_to(C, a.shape), dtype)
+
+
+@pytest.mark.parametrize("slope", [0, -1])
+def test_a_kink_in_the_null_space_of_a_covariance(target, dtype, rng, slope):
+    """max(w, 0) and |w| have no derivative there, but the loss has one by the samples."""
+    x = families.normal(rng, (50, 6, 2), dtype)
+    x[::2, :2] = 0
+    a, c = x @ adjoint(x), families.hermitian(rng, (6,), dtype)
+    found = pulled(
+        *(target, c, a),
+        lambda w: (np.where(w < 0, slope * w, w) + 0.1) ** -0.5,
+        lambda w: np.where(w < 0, slope, 1).astype(w.dtype) * -0.5 * (np.abs(w) + 0.1) ** -1.5,
+    )
+    check(found @ x, exactly(c, "invsqrt", a + 0.1 * np.eye(6)) @ x, dtype)
+
+
+def test_a_function_that_cancels(target, dtype, rng):
+    a, c = (1e-3 * np.eye(6)).astype(dtype), families.hermitian(rng, (6,), dtype)
+    found = pulled(target, c, a, lambda w: np.log(1 + w), lambda w: 1 / (1 + w))
+    check(found, c / 1.001, dtype)
+
+
 def test_a_loss_on_the_basis_of_a_tie_stays_finite(target, dtype, rng):
     a = families.with_spectrum(rng, np.tile([1, 1, 1, 2, 4], (50, 1)), dtype)
     _, pullback = anyeig.eigh_vjp(target.array(a))
@@ -223,6 +257,18 @@ def test_a_second_derivative_through_a_smeared_tie_is_refused(target, rng, broad
         return target.xp.sum(autodiff.transforms(target).grad(loss)(t))
 
     refused_or_nan(lambda: autodiff.gradients(target, slope, np.zeros(1))[0])
+
+
+def test_forward_mode_twice_is_refused_near_a_tie(target, rng):
+    a = families.with_spectrum(rng, [1, 1 + 1e-9, 3])
+    c, direction = families.hermitian(rng, (2, 3))
+
+    def loss(t):
+        v = anyeig.eigh(*autodiff.moved(target, t, [a], [direction])).eigenvectors[..., :2]
+        return autodiff.inner(target, c, v @ v.mT)
+
+    jacfwd = autodiff.transforms(target).jacfwd
+    refused_or_nan(lambda: target.numpy(jacfwd(jacfwd(loss))(target.array(np.zeros(1)))))
 
 
 def test_a_small_true_gap_keeps_two_derivatives(target):

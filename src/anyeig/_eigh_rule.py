@@ -166,7 +166,8 @@ class EighRule(NamedTuple):
         v_dot = push_phase(xp, v, v_dot)
         if links is not None and backend.is_tracked(v_dot):
             # Which vectors the loss uses is not known here, so those of ties get NaN.
-            refused = xp.astype(_ties.is_tied(xp, links)[..., None, :], xp.int8)
+            lacks = _ties.lacks_second_tangent(xp, backend.detach(w), links, real)
+            refused = xp.astype(lacks[..., None, :], xp.int8)
             (v_dot,) = backend.apply(_ties.LastDerivative(False), v_dot, refused)
         return xp.astype(diagonal(xp, change), w.dtype, copy=True), v_dot, None, None
 

@@ -9,6 +9,7 @@ the gaps a little, and `settle` reads from the cotangents which kind of loss thi
     sees one f(A), and a sum over w   w̄ᵢ = ρ Gᵢᵢ/2 + κ, ρ = f′/f    ρ herm(G)/2, which is exact
     sees several functions            the twist clears its noise    twist/gap
     depends on the basis of the tie   the twist dwarfs w̄·gap        0, since none exists
+    has a kink of f inside the tie    some w̄ᵢ is 0, or ρ flips      twist/gap if clear, else 0
 
 Where none of these holds and the term matters, the derivative is refused.
 """
@@ -216,10 +217,14 @@ def same_group(xp: Any, linked: Array) -> Array:
     return xp.equal(*pairs(groups(xp, linked)))
 
 
-def is_tied(xp: Any, links: Array) -> Array:
-    """Mark the values that are linked to a neighbour."""
-    tied, edge = links != APART, xp.zeros_like(links[..., :1], dtype=xp.bool)
-    return xp.concat([tied, edge], axis=-1) | xp.concat([edge, tied], axis=-1)
+def lacks_second_tangent(xp: Any, w: Array, links: Array, is_real: Array | None) -> Array:
+    """Mark the values so near another that eps/gap², the noise of a second tangent, can show."""
+    eps, edge = epsilon(xp, w), xp.zeros_like(links[..., :1], dtype=xp.bool)
+    # That noise is then 1e-3 in double precision and 0.25 in single.
+    least = math.sqrt(eps) * (32.0 if eps < 1e-10 else 2.0) * xp.abs(w[..., 1:])
+    near = (links != APART) | (w[..., 1:] - w[..., :-1] < least)
+    near = near if is_real is None else near & is_real[..., 1:]
+    return xp.concat([near, edge], axis=-1) | xp.concat([edge, near], axis=-1)
 
 
 def true_gaps(xp: Any, w: Array, links: Array, is_real: Array | None) -> tuple[Array, Array]:
@@ -319,13 +324,23 @@ def settle(
 
     near = served | own
     span = xp.max(select(xp, near, distance), axis=-1) / select(xp, w != 0, xp.abs(w), 1.0)
-    model, fits = _one_function(xp, near, span[..., None], w_bar, g, pull, whole)
+
+    def fit(members: Array, w_bar: Array) -> Arrays:
+        return _one_function(xp, members, span[..., None], w_bar, g, pull, whole)
+
+    model, fits, is_sure = fit(near, w_bar)
     spread = _over(xp, near, w_bar, xp.max, -xp.inf) - _over(xp, near, w_bar, xp.min, xp.inf)
     spread, fits = xp.maximum(*pairs(spread)), xp.logical_and(*pairs(fits))
+    # Equal values share one ρ, even if f is so steep that it drifts across the rest of their group.
+    equal_model, equal_fits, _ = fit(near & (gaps == 0), w_bar)
+    is_equal = ~fits & (gaps == 0) & equal_fits[..., None]
+    model, fits = xp.where(is_equal, equal_model, model), fits | is_equal
     # In a generic basis a block's other entries are about as large as the spread of its diagonal.
     is_clear = blur < spread
     miss = xp.abs(twist - model * gaps)
-    modelled = served & xp.where(fits, miss <= noise, is_clear & (miss <= rounding))
+    # An f that cancels, as log(1 + w) does near 0, puts its own rounding into the twist.
+    slack = select(xp, tied & xp.logical_and(*pairs(is_sure)), eps**0.4 * xp.abs(g - twist))
+    modelled = served & xp.where(fits, miss <= noise + slack, is_clear & (miss <= rounding))
 
     extent = _over(xp, tied, w_bar, xp.max, -xp.inf) - _over(xp, tied, w_bar, xp.min, xp.inf)
     turns = tied & ~modelled & (xp.abs(twist) > noise + eps**-0.4 * extent[..., None] * distance)
@@ -333,7 +348,11 @@ def settle(
 
     is_clear = (gaps != 0) & (is_clear | (xp.abs(twist) > noise))
     turn = select(xp, ~has_none, xp.where(modelled, model, select(xp, is_clear | ~served, direct)))
-    doubt = select(xp, served & ~modelled & ~has_none, xp.minimum(blur, spread))
+    # On a kink of f, as in max(w, 0) or |w| at a null space, one bounded term is as good as any.
+    is_flat = _over(xp, tied, xp.abs(w_bar), xp.min, xp.inf) == 0
+    is_even = fit(near, xp.where(w < 0, -w_bar, w_bar))[1]
+    has_kink = tied & ~fits & (is_flat | is_even)[..., None]
+    doubt = select(xp, served & ~modelled & ~has_none & ~has_kink, xp.minimum(blur, spread))
     size = _squares(xp, select(xp, is_pair, turn), unit) + on_values
     first = _squares(xp, doubt, unit) > (1e-4 if eps < 1e-10 else 1e-2) * xp.clip(size, min=1.0)
     matters = xp.maximum(xp.abs(turn), spread) > eps**0.4 * whole
@@ -346,8 +365,8 @@ def settle(
 
 def _one_function(
     xp: Any, near: Array, span: Array, w_bar: Array, g: Array, pull: Array, whole: Array
-) -> tuple[Array, Array]:
-    """Fit w̄ = ρ·Gᵢᵢ/2 + κ around each value. Return the T that follows, and where it fits.
+) -> Arrays:
+    """Fit w̄ = ρ·Gᵢᵢ/2 + κ around each value. Return T, where it fits, and where not by chance.
 
     For the loss ⟨C, f(A)⟩, Gᵢⱼ = 2 cᵢⱼ fⱼ and w̄ᵢ = cᵢᵢ f′ᵢ, while Tᵢⱼ = cᵢⱼ (f′ᵢ + f′ⱼ)/2.
     `span` is the distance to the farthest value that is `near`, relative to each value.
@@ -379,7 +398,10 @@ def _one_function(
     slope = xp.where(fits, slope, other_slope)
     slope = own_slope(slope, own_x, own_y - constant, eps)  # ρ changes along a group
     half = slope * (adjoint(xp, g) / unit) / 4
-    return half + adjoint(xp, half), (fits | other_fits)[..., 0]
+    # In single precision, one spare point fits by chance once in a few hundred times.
+    spare = count - xp.where(fits, xp.ones_like(count), 2 * xp.ones_like(count))
+    is_sure = (fits | other_fits) & ~is_level & (spare > (0 if eps < 1e-10 else 1))
+    return half + adjoint(xp, half), (fits | other_fits)[..., 0], is_sure[..., 0]
 
 
 def _over(xp: Any, members: Array, x: Array, reduce: Any, neutral: float) -> Array:

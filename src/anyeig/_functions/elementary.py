@@ -87,7 +87,8 @@ def _inherited(spectrum: Spectrum) -> Array:
     was_half = xp.all(scaled - (scaled - a) == a, axis=(-2, -1))[..., None]
     share = xp.where(was_half, 2**-8 * seen, 5e-5 * seen)
     # The rows of diag(p) − ppᵀ sum to zero, but that of a likely class has cancelled from 1 − 1.
-    is_off = xp.abs(xp.sum(a, axis=-1)) > 32 * eps * xp.sum(xp.abs(a), axis=-1)
+    underflow = w.shape[-1] * float(xp.finfo(w.dtype).smallest_normal)
+    is_off = xp.abs(xp.sum(a, axis=-1)) > 32 * eps * xp.sum(xp.abs(a), axis=-1) + underflow
     has_cancelled = (xp.count_nonzero(is_off, axis=-1) <= 1) & (xp.sum(w, axis=-1) > 0)
     return xp.where(has_cancelled[..., None], xp.clip(share, min=2 * eps), share)
 

@@ -290,7 +290,10 @@ def pull_back_groups(
         multiply(g, transpose(adjoint(u)), x, n, np.int64(FULL), np.int64(FULL), integers)
 
         flag[0] = 0.0
-        is_screened = method == DEFAULT and ties.has_close_pair(values, radius, own, n, eps)
+        # The values of a zero matrix tie, yet are not close for their size.
+        is_screened = method == DEFAULT and (
+            len(group) > 0 or ties.has_close_pair(values, radius, own, n, eps)
+        )
         if is_screened:
             for i in range(n):
                 scale[i], total = i, full_like(own, 0.0)

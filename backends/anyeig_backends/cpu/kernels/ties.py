@@ -159,7 +159,7 @@ def rounding_of(reals: Grid, g: Grid, i: int, j: int, eps: float) -> Lanes:
 @step
 def gradient_size(reals: Grid, g: Grid, own: Lanes, n: int, eps: float) -> tuple[Lanes, Lanes]:
     """Return the largest entry and the norm of the gradient, without its close pairs."""
-    w, weights = reals[VALUES], reals[WEIGHTS]
+    w, weights, group = reals[VALUES], reals[WEIGHTS], reals[GROUP]
     radius, whole = largest_modulus(w, n), largest_modulus(weights, n)
     squares = full_like(own, 0.0)
     for is_summing in (False, True):
@@ -168,7 +168,8 @@ def gradient_size(reals: Grid, g: Grid, own: Lanes, n: int, eps: float) -> tuple
             for j in range(i):
                 gap = w[j] - w[i]
                 term = abs(g[i, j] - conj(g[j, i])) * 0.5 / abs(gap)
-                term = where(are_close(gap, radius, eps) | (own <= i), 0.0, term)
+                is_close = are_close(gap, radius, eps) | (group[i] <= group[j])
+                term = where(is_close | (own <= i), 0.0, term)
                 if is_summing:
                     squares += abs_squared(term * unit) * 2.0
                 else:
@@ -220,7 +221,7 @@ def serve_ties(
             gap, twist = w[j] - w[i], abs(g[i, j] - conj(g[j, i])) * 0.5
             size = maximum(twist / abs(gap), norm)
             is_served = is_unclear(rounding_of(reals, g, i, j, eps), gap, size, n, eps)
-            is_served = (is_served | (group[i] <= group[j])) & are_close(gap, radius, eps)
+            is_served = (is_served & are_close(gap, radius, eps)) | (group[i] <= group[j])
             served[i, j] = served[j, i] = where(is_served & (own > i), one, 0.0)
             has_any |= is_served & (own > i)
     if not bits_of(has_any):
