@@ -150,6 +150,13 @@ def test_a_function_that_cancels(target, dtype, rng):
     check(found, c / 1.001, dtype)
 
 
+def test_a_function_that_rounds_the_steps_of_a_zero_matrix_away(target, dtype):
+    zero = np.zeros((3, 3), dtype)
+    assert np.abs(pulled(target, C, zero, np.square, lambda w: 2 * w)).max() < 1e-15
+    check(pulled(target, C, zero, np.log1p, lambda w: 1 / (1 + w)), C, dtype)
+    refused_or_nan(lambda: pulled(target, C, zero, lambda w: np.log(1 + w), lambda w: 1 / (1 + w)))
+
+
 def test_a_loss_on_the_basis_of_a_tie_stays_finite(target, dtype, rng):
     a = families.with_spectrum(rng, np.tile([1, 1, 1, 2, 4], (50, 1)), dtype)
     _, pullback = anyeig.eigh_vjp(target.array(a))

@@ -281,10 +281,8 @@ def _may_serve(
     unit = select(xp, rounding > 0, rounding, 1.0)
     far = xp.abs(g - adjoint(xp, g)) / (2 * unit) / select(xp, is_far, distance, xp.inf)
     largest = _largest(xp, far)
-    norm = (
-        largest[..., 0]
-        * xp.sqrt(_squares(xp, far, select(xp, largest > 0, largest, 1.0)))[..., None]
-    )
+    squares = _squares(xp, far, select(xp, largest > 0, largest, 1.0))
+    norm = largest[..., 0] * xp.sqrt(squares)[..., None]
     gaps, sizes = w[..., 1:] - w[..., :-1], xp.maximum(xp.abs(w[..., 1:]), xp.abs(w[..., :-1]))
     again = xp.clip(eps**0.4 * sizes / select(xp, gaps > 0, gaps, 1.0), min=1.0)
     return (links != APART) | is_unclear(eps * again, gaps, norm, w.shape[-1], eps)
@@ -305,7 +303,8 @@ def settle(
     own = xp.equal(*pairs(indices(xp, w)))
     is_pair = ~own if is_real is None else ~own & xp.logical_and(*pairs(is_real))
     tied = same_group(xp, links != APART)
-    close = tied | are_close(gaps, _largest(xp, xp.abs(w[..., None, :])), eps)
+    radius = _largest(xp, xp.abs(w[..., None, :]))
+    close = tied | are_close(gaps, radius, eps)
     # The floor keeps noise from counting as a gradient where the loss is stationary.
     far = select(xp, ~close, xp.abs(direct) + blur * eps**-0.5)
     whole = xp.maximum(_largest(xp, far), _largest(xp, xp.abs(w_bar[..., None, :])))
@@ -320,7 +319,10 @@ def settle(
     unclear = is_unclear(again, gaps, xp.maximum(norm, xp.abs(direct)), n, eps)
     is_pulled = xp.logical_or(*pairs(xp.any(g != 0, axis=-2)))
     is_parted = same_group(xp, links == PARTED)
-    served = is_pair & close & (unclear | (is_parted & is_pulled) | (gaps == 0))
+    # The steps of a zero matrix can vanish in an f like log(1 + w), and its twist with them.
+    is_mute = ~is_pulled & (radius < eps**2) & (whole > eps**2)
+    blur = select(xp, ~is_mute, blur, xp.inf)
+    served = is_pair & close & (unclear | (is_parted & is_pulled) | (gaps == 0) | is_mute)
 
     near = served | own
     span = xp.max(select(xp, near, distance), axis=-1) / select(xp, w != 0, xp.abs(w), 1.0)
