@@ -1,5 +1,6 @@
 """A fast route hands doubtful matrices to a slower one, which could hide its own faults."""
 
+import numpy as np
 import pytest
 
 import anyeig
@@ -24,3 +25,11 @@ def test_lapack_families_need_no_fallback(monkeypatch, dtype, n, route):
     for a, *b in standard, families.lapack_generalised(n, dtype, count):
         assert anyeig.explain(a, *b).route == route
         checks.check_eigenpairs(a, *anyeig.eigh(a, *b), *b)
+
+
+def test_a_matrix_of_low_rank_is_not_taken_for_graded(monkeypatch):
+    x = np.random.default_rng(0).uniform(1, 2, (100, 30, 2)).astype(np.float32)
+    x[:, 0] /= 20
+    monkeypatch.setitem(cpu._FASTER, _refine.refine, lambda *_: pytest.fail("solved again"))
+    a = x @ x.swapaxes(1, 2)
+    checks.check_eigenpairs(a, *anyeig.eigh(a))

@@ -12,6 +12,9 @@ from anyeig._matrix import diagonal, epsilon, may_hold, select
 from anyeig._padding import real_pairs, zero_padding
 
 
+_ZERO = 8  # in eps·‖A‖: what a plain solve leaves of a zero
+
+
 def spread_limit(eps: float, working_eps: float) -> float:
     """Return the widest ratio of eigenvalues at which a plain solve keeps the smallest.
 
@@ -26,10 +29,10 @@ def grading_limit(eps: float) -> float:
 
 
 def row_scales(xp: Any, a: Array, b: Array | None, mask: Array | None) -> tuple[Array, Array]:
-    """Return the largest and the smallest dᵢ², with `a` in units that give `b` a unit diagonal.
+    """Return the largest dᵢ² and each one, with `a` in units that give `b` a unit diagonal.
 
     Where the diagonal is small by chance, a row's largest entry, dᵢ·max d, shows its scale.
-    A row of zeros has none.
+    A row of zeros counts as large.
     """
     moduli = xp.abs(zero_padding(xp, a, mask))
     if b is not None:
@@ -39,7 +42,7 @@ def row_scales(xp: Any, a: Array, b: Array | None, mask: Array | None) -> tuple[
     rows = xp.max(moduli, axis=-1)
     size = xp.max(rows, axis=-1, keepdims=True)
     scales = xp.maximum(diagonal(xp, moduli), rows * (rows / size))
-    return size[..., 0], xp.min(xp.where(rows > 0, scales, size), axis=-1)
+    return size, xp.where(rows > 0, scales, size)
 
 
 def is_wide(xp: Any, w: Array, mask: Array | None, slack: float = 1.0) -> Array:
@@ -55,5 +58,12 @@ def is_graded(backend: Backend, a: Array, b: Array | None, mask: Array | None, w
     wide = is_wide(xp, w, mask)
     if not may_hold(backend, wide):
         return wide
-    largest, smallest = row_scales(xp, a, b, mask)
-    return wide & (smallest < largest / grading_limit(epsilon(xp, w)))
+    eps, moduli, real = epsilon(xp, w), xp.abs(w), real_pairs(xp, mask)
+    largest, scales = row_scales(xp, a, b, mask)
+    small_rows = xp.count_nonzero(scales < largest / grading_limit(eps), axis=-1)
+    # More zeros than small rows come from a singular H, and no solve can improve them.
+    is_zero = moduli < _ZERO * eps * xp.max(moduli, axis=-1, keepdims=True)
+    zeros = xp.count_nonzero(is_zero if real is None else is_zero & real, axis=-1)
+    others = xp.where(is_zero, xp.max(moduli, axis=-1, keepdims=True), moduli)
+    is_low_rank = (zeros > 2 * small_rows) & ~is_wide(xp, others, mask)
+    return wide & (small_rows > 0) & ~is_low_rank

@@ -101,7 +101,8 @@ def _settle(
     """Solve level by level, until the chosen matrices' pairs suit a result of precision `eps`."""
     xp, real = backend.xp, real_pairs(backend.xp, mask)
     spread, depth = spread_limit(eps, epsilon(xp, w)), epsilon(xp, w) ** 0.25
-    largest, smallest = (x[..., None] for x in row_scales(xp, a, b, mask))
+    largest, scales = row_scales(xp, a, b, mask)
+    smallest = xp.min(scales, axis=-1, keepdims=True)
     # Below this, the values of a graded matrix are rounding noise. Other matrices keep none.
     noise = select(xp, smallest < largest / grading_limit(eps), eps * smallest, xp.inf)
     if b is not None:

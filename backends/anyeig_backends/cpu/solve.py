@@ -11,7 +11,7 @@ from anyeig import _errors as errors
 from anyeig import _solve as portable
 from anyeig._backend import Array, default_backend
 from anyeig._checks import clean, rounding_noise
-from anyeig._grading import grading_limit, spread_limit
+from anyeig._grading import grading_limit, is_graded, spread_limit
 from anyeig_backends.cpu import blas, direct, routes
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
 from anyeig_backends.cpu.launch import Plan, launch
@@ -114,6 +114,7 @@ class _Job:
 
     def on_kernel(self, plan: Plan) -> None:
         from anyeig_backends.cpu.kernels import solve as lanes
+        from anyeig_backends.cpu.kernels.graded import LARGEST_BY_JACOBI
 
         a, flags = as_input(self.a), np.zeros(len(self.a), np.int8)
         (_, n, schedule, sizes), eps = plan, float(np.finfo(a.dtype).eps)
@@ -136,7 +137,10 @@ class _Job:
                 sizes = np.full(len(schedule), n)
             flags = flags[schedule]
             unsolved, asymmetric = flags == lanes.UNSOLVED, flags & lanes.ASYMMETRIC != 0
-            self.status[schedule[flags & lanes.ILL_CONDITIONED != 0]] = errors.ILL_CONDITIONED
+            inexact = flags & lanes.ILL_CONDITIONED != 0
+            self.status[schedule[inexact]] = errors.ILL_CONDITIONED
+            if b is None and n > LARGEST_BY_JACOBI:
+                self._acquit(schedule[inexact], sizes[inexact])
             if (unsolved | asymmetric).any():
                 self.on_lapack(schedule[unsolved], sizes[unsolved])
                 self._check(schedule[asymmetric], sizes[asymmetric])
@@ -172,6 +176,13 @@ class _Job:
                 blas.share(work, len(tasks), 1, team)
         else:
             work(iter([(0, len(tasks))]))
+
+    def _acquit(self, members: NDArray, sizes: NDArray) -> None:
+        """Clear the matrices that the kernel took for graded, and that are only of low rank."""
+        for chosen, n in _runs(members, sizes):
+            with np.errstate(all="ignore"):
+                a, w = self._operands(chosen, n)[0], self.w[chosen, :n]
+                self.status[chosen[~is_graded(default_backend(), a, None, None, w)]] = errors.OK
 
     def _check(self, members: NDArray, sizes: NDArray) -> None:
         """Judge asymmetry that is more than rounding noise."""
