@@ -11,7 +11,6 @@ from anyeig._backend import Array, Backend
 from anyeig._matrix import diagonal, epsilon, may_hold, select
 from anyeig._padding import real_pairs, zero_padding
 
-
 _ZERO = 8  # in eps·‖A‖: what a plain solve leaves of a zero
 
 
