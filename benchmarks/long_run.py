@@ -79,12 +79,14 @@ def check(case):
         metric = anyeig.factorize(metric, **options)
 
     broadening = pick(rng, ["cond", "lorn"])
-    (w, v), pullback = anyeig.eigh_vjp(given, metric, broadening=broadening, **options)
+    w, v = anyeig.eigh(given, metric, **options)
     kind = "standard" if b is None else "generalised"
     checks.check_padded(a, real, w, v, b, label=kind)
     checks.check_phase(v)
     compare("eigvalsh", anyeig.eigvalsh(given, metric, **options), w, axis=-1)
-    check_backward(rng, b, w, v, pullback)
+    # A derivative sets ties apart, so these pairs are not quite those above.
+    parted, pullback = anyeig.eigh_vjp(given, metric, broadening=broadening, **options)
+    check_backward(rng, b, *parted, pullback)
     check_function_rule(rng, w, v, b_varies=b is not None)
     if b is None:
         check_identity_function(rng, a, given, mask, real)
@@ -112,7 +114,10 @@ def check_backward(rng, b, w, v, pullback):
         expected = pullback(*cotangents)
     for name, x, y in zip(("gradient of a", "gradient of b"), found, expected, strict=True):
         if y is not None:
-            compare(name, x, y)
+            # At the smallest scales the inverse of a true gap overflows, on both routes alike.
+            fits, kept = (np.isfinite(z).all(axis=MATRIX) for z in (y, x))
+            assert np.array_equal(fits, kept), f"the {name} overflows on one route only"
+            compare(name, x[fits], y[fits])
 
 
 def check_function_rule(rng, w, v, b_varies):
