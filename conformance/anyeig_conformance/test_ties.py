@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anyeig
-from anyeig_conformance import autodiff, checks, datasets, families, references
+from anyeig_conformance import autodiff, checks, datasets, families, references, routes
 from anyeig_conformance.families import C, adjoint
 
 pytestmark = pytest.mark.filterwarnings("error::anyeig.TiedEigenvaluesWarning")
@@ -22,15 +22,18 @@ def limit_of(dtype):
     return 2e-3 if np.dtype(dtype).char in "fF" else 1e-8
 
 
-def by_hand(target, c, name, a, b=None, mask=None):
-    """Return the gradients of ⟨C, V f(w) Vᴴ⟩ through `eigh_vjp`."""
-    f, df = FUNCTIONS[name]
+def pulled(target, c, a, f, df, b=None, mask=None):
+    """Return the gradients of ⟨C, V f(w) Vᴴ⟩ through `eigh_vjp`, in the precision of `a`."""
     result, pullback = anyeig.eigh_vjp(target.array(a), target.array(b), mask=target.array(mask))
     w, v = map(target.numpy, result)
     real = True if mask is None else np.arange(w.shape[-1]) < mask.sum()
     w, cv = np.where(real, w, 1), c.astype(v.dtype) @ v
     w_bar = df(w) * np.sum(v.conj() * cv, axis=-2).real
     return target.call(pullback, w_bar, 2 * cv * f(w)[..., None, :])
+
+
+def by_hand(target, c, name, a, b=None, mask=None):
+    return pulled(target, c, a, *FUNCTIONS[name], b, mask)
 
 
 def exactly(c, name, a, b=None):
@@ -53,6 +56,8 @@ def check(found, expected, dtype, name="gradient at a tie"):
 def test_every_gap(target, dtype, rng, name, copies):
     spectra = [[0.5, 1, 1 + gap, 1 + 2 * gap, 3] for gap in families.GAPS] * copies
     a, c = families.with_spectrum(rng, spectra, dtype), families.hermitian(rng, (5,), dtype)
+    if copies > 1:
+        routes.check_route(target, a, kernel=True)
     check(by_hand(target, c, name, a)[0], exactly(c, name, a), dtype)
 
 
@@ -116,15 +121,6 @@ def test_covariances_of_low_rank(target, dtype, rng, name):
     check(by_hand(target, c, name, a)[0], exactly(c, name, a), dtype)
 
 
-def pulled(target, c, a, f, df):
-    """Return Ā for ⟨C, V f(w) Vᴴ⟩, with f evaluated in the precision of `a`."""
-    result, pullback = anyeig.eigh_vjp(target.array(a))
-    w, v = map(target.numpy, result)
-    cv = c.astype(v.dtype) @ v
-    w_bar = df(w) * np.sum(v.conj() * cv, axis=-2).real
-    return target.call(pullback, w_bar, 2 * cv * f(w)[..., None, :])[0]
-
-
 def test_a_batch_of_zero_matrices(target, dtype):
     a = np.zeros((301, 3, 3), dtype)
     check(by_hand(target, C, "exp", a)[0], np.broadcast_to(C, a.shape), dtype)
@@ -136,7 +132,7 @@ def test_a_kink_in_the_null_space_of_a_covariance(target, dtype, rng, slope):
     x = families.normal(rng, (50, 6, 2), dtype)
     x[::2, :2] = 0
     a, c = x @ adjoint(x), families.hermitian(rng, (6,), dtype)
-    found = pulled(
+    found, _ = pulled(
         *(target, c, a),
         lambda w: (np.where(w < 0, slope * w, w) + 0.1) ** -0.5,
         lambda w: np.where(w < 0, slope, 1).astype(w.dtype) * -0.5 * (np.abs(w) + 0.1) ** -1.5,
@@ -146,15 +142,17 @@ def test_a_kink_in_the_null_space_of_a_covariance(target, dtype, rng, slope):
 
 def test_a_function_that_cancels(target, dtype, rng):
     a, c = (1e-3 * np.eye(6)).astype(dtype), families.hermitian(rng, (6,), dtype)
-    found = pulled(target, c, a, lambda w: np.log(1 + w), lambda w: 1 / (1 + w))
+    found, _ = pulled(target, c, a, lambda w: np.log(1 + w), lambda w: 1 / (1 + w))
     check(found, c / 1.001, dtype)
 
 
 def test_a_function_that_rounds_the_steps_of_a_zero_matrix_away(target, dtype):
     zero = np.zeros((3, 3), dtype)
-    assert np.abs(pulled(target, C, zero, np.square, lambda w: 2 * w)).max() < 1e-15
-    check(pulled(target, C, zero, np.log1p, lambda w: 1 / (1 + w)), C, dtype)
-    refused_or_nan(lambda: pulled(target, C, zero, lambda w: np.log(1 + w), lambda w: 1 / (1 + w)))
+    assert np.abs(pulled(target, C, zero, np.square, lambda w: 2 * w)[0]).max() < 1e-15
+    check(pulled(target, C, zero, np.log1p, lambda w: 1 / (1 + w))[0], C, dtype)
+    refused_or_nan(
+        lambda: pulled(target, C, zero, lambda w: np.log(1 + w), lambda w: 1 / (1 + w))[0]
+    )
 
 
 def test_a_loss_on_the_basis_of_a_tie_stays_finite(target, dtype, rng):
