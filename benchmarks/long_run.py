@@ -18,8 +18,8 @@ import guards
 import numpy as np
 
 import anyeig
-from anyeig._backend import default_backend
-from anyeig._functions import rules
+from anyeig._base.backend import default_backend
+from anyeig._dense import daleckii_krein as rules
 from anyeig_backends.cpu import routes
 from anyeig_conformance import checks, families
 from anyeig_conformance.routes import kernel_count

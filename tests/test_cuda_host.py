@@ -11,9 +11,9 @@ from cuda_host import HostBackend, run
 
 import anyeig
 import anyeig_backends.numpy
-from anyeig import _errors as errors
-from anyeig import _solve as portable
-from anyeig._eigh_rule import EighRule
+from anyeig._base.errors import Status
+from anyeig._dense import solve as portable
+from anyeig._dense.rule import EighRule
 from anyeig_backends import cuda
 from anyeig_backends.cuda import audit, gpu
 from anyeig_backends.generic import GenericBackend
@@ -142,10 +142,10 @@ def test_status_matches_the_portable_solve(kernel, dtype, tolerance, rng):
     kernel.seed = 12345
     # The rule judges the asymmetry that the kernel flags, and refines graded matrices.
     w, v, actual, _ = kernel.backend.apply(EighRule(tolerance=tolerance), a, *[None] * 4)
-    status = np.where(status == errors.ILL_CONDITIONED, errors.OK, status)
+    status = np.where(status == Status.ILL_CONDITIONED, Status.OK, status)
     assert actual.tolist() == status.tolist()
-    assert {errors.OK, errors.OVERFLOW, errors.A_NOT_FINITE} <= set(status)
-    failed = status != errors.OK
+    assert {Status.OK, Status.OVERFLOW, Status.A_NOT_FINITE} <= set(status)
+    failed = status != Status.OK
     assert np.isnan(w[failed]).all()
     assert np.isnan(v[failed]).all()
     checks.close(w[~failed], expected[~failed], axis=-1)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import anyeig
-from anyeig import _refine
-from anyeig import _solve as portable
+from anyeig._dense import refine as _refine
+from anyeig._dense import solve as portable
 from anyeig_backends import cpu
 from anyeig_backends.cpu import direct
 from anyeig_conformance import checks, families, routes

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from anyeig import LinAlgError, partial_eigh
-from anyeig._backend import default_backend
-from anyeig._partial.storage import Coordinates, FusedProduct, Recurrence
-from anyeig_backends import products
+from anyeig._base.backend import default_backend
+from anyeig._krylov.operators import Coordinates, FusedProduct, Recurrence
+from anyeig_backends import sparse as products
 from anyeig_backends.cpu import Team
 from anyeig_conformance import datasets
 
@@ -233,7 +233,7 @@ def host(request, monkeypatch):
     """NumPy's backend, sharing even small jobs among some threads."""
     pytest.importorskip("numba")
     monkeypatch.setattr(default_backend(), "team", lambda: Team(request.param))
-    monkeypatch.setattr("anyeig_backends.products.host._SHAREABLE_SECONDS", 0)
+    monkeypatch.setattr("anyeig_backends.sparse.host._SHAREABLE_SECONDS", 0)
     return default_backend()
 
 

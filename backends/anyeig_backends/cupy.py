@@ -8,8 +8,8 @@ import array_api_compat.cupy
 import cupy
 import cupyx
 
-from anyeig._backend import Array
-from anyeig._matrix import identity
+from anyeig._base.backend import Array
+from anyeig._base.matrix import identity
 from anyeig_backends import cuda
 from anyeig_backends.cuda import audit
 from anyeig_backends.generic import GenericBackend

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_lazy_array
 
-from anyeig._backend import Array, Arrays, Rule
-from anyeig._matrix import conj, indices, real, select
+from anyeig._base.backend import Array, Arrays, Rule
+from anyeig._base.matrix import conj, indices, real, select
 
-_BLIND_STEPS = 4  # as levels of `anyeig._refine`, these span a spectrum of 1/eps
+_BLIND_STEPS = 4  # as levels of `anyeig._dense.refine`, these span a spectrum of 1/eps
 
 
 class GenericBackend:

@@ -8,9 +8,9 @@ from typing import Any
 import array_api_compat.numpy as xp
 import numpy as np
 
-from anyeig._backend import Array
-from anyeig._checks import asymmetry_tolerance
-from anyeig._dense import EighResult, eigh, eigvalsh
+from anyeig._base.backend import Array
+from anyeig._dense.eigh import EighResult, eigh, eigvalsh
+from anyeig._dense.symmetry import asymmetry_tolerance
 from anyeig_backends import cpu
 from anyeig_backends.cpu import direct, routes
 from anyeig_backends.generic import GenericBackend

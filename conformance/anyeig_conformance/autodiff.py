@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 import pytest
 
-from anyeig._backend import backend_of
+from anyeig._base.backend import backend_of
 from anyeig_conformance import checks, families
 
 

@@ -3,11 +3,15 @@
 import importlib as _importlib
 import typing as _typing
 
-from anyeig._backend import Backend
-from anyeig._dense import EighResult, Route, eigh, eigvalsh, explain
-from anyeig._eighb import eighb
-from anyeig._errors import LinAlgError
-from anyeig._explicit import eigh_jvp, eigh_vjp
+from anyeig._base import backend as _backend
+from anyeig._base.backend import Backend
+from anyeig._base.errors import LinAlgError
+from anyeig._dense.broadening import TiedEigenvaluesWarning
+from anyeig._dense.eigh import EighResult, Route, eigh, eigvalsh, explain
+from anyeig._dense.eighb import eighb
+from anyeig._dense.explicit import eigh_jvp, eigh_vjp
+from anyeig._dense.metric import Metric, factorize
+from anyeig._dense.padding import pack
 from anyeig._functions.density import DensityResult, density_matrix, projector
 from anyeig._functions.matrix_function import (
     expm,
@@ -20,9 +24,9 @@ from anyeig._functions.matrix_function import (
     powm,
     sqrtm,
 )
-from anyeig._metric import Metric, factorize
-from anyeig._padding import pack
-from anyeig._tie_warning import TiedEigenvaluesWarning
+from anyeig_backends import table as _table
+
+_backend.table = _table
 
 if _typing.TYPE_CHECKING:
     from anyeig import kalman, online

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from anyeig import _eigh_rule, _matrix, _padding, _refine, _solve, _ties
-from anyeig._backend import Arrays
-from anyeig._functions import rules
+from anyeig._base import matrix as _matrix
+from anyeig._base.backend import Arrays
+from anyeig._dense import daleckii_krein as rules
+from anyeig._dense import padding as _padding
+from anyeig._dense import refine as _refine
+from anyeig._dense import rule as _eigh_rule
+from anyeig._dense import solve as _solve
+from anyeig._dense import ties as _ties
 from anyeig._functions.fermi import fermi_shift
 from anyeig_backends.cpu import derivatives, fermi, padding, refine, solve
 from anyeig_backends.cpu.host import Host

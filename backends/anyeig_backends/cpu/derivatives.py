@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from anyeig import _broadening, _eigh_rule, _matrix, _ties
-from anyeig._backend import Array, Arrays, default_backend
-from anyeig._functions import rules
+from anyeig._base import matrix as _matrix
+from anyeig._base.backend import Array, Arrays, default_backend
+from anyeig._dense import broadening as _broadening
+from anyeig._dense import daleckii_krein as rules
+from anyeig._dense import rule as _eigh_rule
+from anyeig._dense import ties as _ties
 from anyeig_backends.cpu import routes
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
 from anyeig_backends.cpu.launch import Plan, launch

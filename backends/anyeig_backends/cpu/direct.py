@@ -1,4 +1,4 @@
-"""The route "lapack": `anyeig._solve.solve` for sound input, in as few passes as possible.
+"""The route "lapack": `anyeig._dense.solve.solve` for sound input, in as few passes as possible.
 
 Like the kernel it diagnoses nothing, and leaves whatever is doubtful to the portable code.
 """
@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from anyeig import _errors as errors
-from anyeig import _solve as portable
-from anyeig._backend import default_backend
-from anyeig._checks import clean
-from anyeig._grading import grading_limit, is_graded, spread_limit
-from anyeig._matrix import epsilon, hermitian_part, to_basis
-from anyeig._phase import TIE_RATIO
+from anyeig._base.backend import default_backend
+from anyeig._base.errors import Status
+from anyeig._base.matrix import epsilon, hermitian_part, to_basis
+from anyeig._dense import solve as portable
+from anyeig._dense.grading import grading_limit, is_graded, spread_limit
+from anyeig._dense.phase import TIE_RATIO
+from anyeig._dense.symmetry import clean
 from anyeig_backends.cpu import blas, routes
 from anyeig_backends.cpu.host import NDArray
 from anyeig_backends.cpu.threads import Team
@@ -52,7 +52,7 @@ def solve(
             _check_growth(a, b, basis_rows, w, basis is None or options["triangular"])
         status = np.zeros(len(a), np.int8)
         if smallest * limit < radius and _may_be_graded(a, b, radius):
-            status[is_graded(default_backend(), sound_a, b, None, w)] = errors.ILL_CONDITIONED
+            status[is_graded(default_backend(), sound_a, b, None, w)] = Status.ILL_CONDITIONED
         return w, rows, status
     except np.linalg.LinAlgError:
         w, v, status = portable.solve(default_backend(), a, b, basis, None, **options)
@@ -155,7 +155,7 @@ def _normalize(x: NDArray) -> int:
 
 
 def _check_growth(a: NDArray, b: NDArray, basis: NDArray, w: NDArray, triangular: bool) -> None:
-    """Pass only what `anyeig._solve` is sure to find well-conditioned."""
+    """Pass only what `anyeig._dense.solve` is sure to find well-conditioned."""
     weights = b.diagonal(0, -2, -1).real
     norm = weights.max(axis=-1, keepdims=True)
     inverses = np.einsum("...ij,...ij->...i", basis, basis.conj()).real

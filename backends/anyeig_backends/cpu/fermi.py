@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from anyeig._backend import Array, default_backend
+from anyeig._base.backend import Array, default_backend
 from anyeig._functions import fermi as portable
 from anyeig_backends.cpu.host import Host, flatten
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from anyeig._backend import Array, Backend
+from anyeig._base.backend import Array, Backend
 from anyeig_backends.cpu.threads import Team
 
 NDArray: TypeAlias = np.ndarray[Any, Any]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from anyeig import _padding as portable
-from anyeig._backend import Array
+from anyeig._base.backend import Array
+from anyeig._dense import padding as portable
 from anyeig_backends.cpu import routes, threads
 from anyeig_backends.cpu.host import Host, as_input
 
@@ -13,7 +13,7 @@ _SECONDS_PER_ENTRY = 5e-10
 
 
 def coupled_rows(host: Host, x: Array) -> Array:
-    """Do what `anyeig._padding.coupled_rows` does."""
+    """Do what `anyeig._dense.padding.coupled_rows` does."""
     if routes.route(x.shape)[0] != "kernel":
         return portable.coupled_rows(host, x)
     from anyeig_backends.cpu.kernels.padding import mark_coupled_rows

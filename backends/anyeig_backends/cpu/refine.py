@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from anyeig import _errors as errors
-from anyeig import _refine as portable
-from anyeig._backend import Array, Arrays
+from anyeig._base.backend import Array, Arrays
+from anyeig._base.errors import Status
+from anyeig._dense import refine as portable
 from anyeig_backends.cpu.host import Host
 
 
 def refine(host: Host, a: Array, b: Array, mask: Array, *results: Array) -> Arrays:
-    """Do what `anyeig._refine.refine` does, in the memory of `results` if that is writable."""
-    chosen = host.to_numpy(results[-1]) == errors.ILL_CONDITIONED
+    """Do what its namesake does, in the memory of `results` if that is writable."""
+    chosen = host.to_numpy(results[-1]) == Status.ILL_CONDITIONED
     if chosen.all():
         return portable.refine(host, a, b, mask, *results)
     if not chosen.any():

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from anyeig import _errors as errors
-from anyeig import _solve as portable
-from anyeig._backend import Array, default_backend
-from anyeig._checks import clean, rounding_noise
-from anyeig._grading import grading_limit, is_graded, spread_limit
+from anyeig._base.backend import Array, default_backend
+from anyeig._base.errors import Status
+from anyeig._dense import solve as portable
+from anyeig._dense.grading import grading_limit, is_graded, spread_limit
+from anyeig._dense.symmetry import clean, rounding_noise
 from anyeig_backends.cpu import blas, direct, routes
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
 from anyeig_backends.cpu.launch import Plan, launch
@@ -20,7 +20,7 @@ from anyeig_backends.cpu.launch import Plan, launch
 def solve(
     host: Host, a: Array, b: Array, basis: Array, mask: Array, **options: Any
 ) -> tuple[Array, Array | None, Array]:
-    """Do what `anyeig._solve.solve` does. `a` has the whole batch shape."""
+    """Do what `anyeig._dense.solve.solve` does. `a` has the whole batch shape."""
     batch, n = tuple(a.shape[:-2]), a.shape[-1]
     if not batch and mask is None and (n < routes.SMALLEST_BY_STEPS or host.team().size > 1):
         return _solve_one(host, a, b, basis, options)
@@ -138,7 +138,7 @@ class _Job:
             flags = flags[schedule]
             unsolved, asymmetric = flags == lanes.UNSOLVED, flags & lanes.ASYMMETRIC != 0
             inexact = flags & lanes.ILL_CONDITIONED != 0
-            self.status[schedule[inexact]] = errors.ILL_CONDITIONED
+            self.status[schedule[inexact]] = Status.ILL_CONDITIONED
             if b is None and n > LARGEST_BY_JACOBI:
                 self._acquit(schedule[inexact], sizes[inexact])
             if (unsolved | asymmetric).any():
@@ -182,7 +182,7 @@ class _Job:
         for chosen, n in _runs(members, sizes):
             with np.errstate(all="ignore"):
                 a, w = self._operands(chosen, n)[0], self.w[chosen, :n]
-                self.status[chosen[~is_graded(default_backend(), a, None, None, w)]] = errors.OK
+                self.status[chosen[~is_graded(default_backend(), a, None, None, w)]] = Status.OK
 
     def _check(self, members: NDArray, sizes: NDArray) -> None:
         """Judge asymmetry that is more than rounding noise."""
@@ -204,7 +204,7 @@ class _Job:
         return pick(self.a), pick(self.b), pick(self.basis)
 
     def blank_failures(self) -> None:
-        failed = self.status > errors.ILL_CONDITIONED
+        failed = self.status > Status.ILL_CONDITIONED
         self.w[failed] = np.nan
         if self.options["vectors"]:
             self.rows[failed] = np.nan

@@ -5,9 +5,9 @@ It leaves finite numbers when it fails, and CuPy shows its status only by synchr
 
 from typing import Any
 
-from anyeig._backend import Array
-from anyeig._errors import blank
-from anyeig._matrix import diagonal, epsilon
+from anyeig._base.backend import Array
+from anyeig._base.errors import blank
+from anyeig._base.matrix import diagonal, epsilon
 
 
 def cholesky_factor(xp: Any, b: Array, lower: Array) -> Array:

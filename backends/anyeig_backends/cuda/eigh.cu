@@ -1,5 +1,5 @@
 // The standard eigenproblem for a stack of small matrices: checks, scaling, Householder reduction,
-// implicit QL, order and phase, in one launch. It is held equal to `anyeig._solve.solve`.
+// implicit QL, order and phase, in one launch. It is held equal to `anyeig._dense.solve.solve`.
 // A graded matrix is made diagonal beforehand, by Jacobi's method.
 //
 // A block is one warp, which divides into teams. Each team keeps one matrix in shared memory, and
@@ -122,7 +122,7 @@ __device__ inline void measure_rows(Grid a, Line<Real> rows) {
     __syncwarp();
 }
 
-// Take the Hermitian part. Return whether an entry is off by `anyeig._checks.is_plain`; the caller
+// Take the Hermitian part. Return whether an entry is off by `anyeig._dense.symmetry.is_plain`; the caller
 // judges such matrices. An infinite tolerance allows infinity or NaN, and nothing exceeds either.
 __device__ inline bool symmetrize(Grid a, Line<Real> rows, Real tolerance, int exponent) {
     const Real size = largest(rows);
@@ -141,7 +141,7 @@ __device__ inline bool symmetrize(Grid a, Line<Real> rows, Real tolerance, int e
     return any_in_team(asymmetric);
 }
 
-// Find the row scales of `anyeig._grading`, and return whether the matrix is graded.
+// Find the row scales of `anyeig._dense.grading`, and return whether the matrix is graded.
 __device__ inline bool measure_grading(Grid a, Line<Real> rows, Line<Real> scales) {
     const Real size = largest(rows);
     bool graded = false;
@@ -365,7 +365,7 @@ __device__ inline int rank_of(Line<Real> d, int j) {
     return rank;
 }
 
-// Write column j under the rule of `anyeig._phase`, times `poison`.
+// Write column j under the rule of `anyeig._dense.phase`, times `poison`.
 __device__ inline void store_vector(Grid z, int j, Real poison, Scalar* column) {
     Real tied = 0;
     for (int i = 0; i < N; ++i) tied = fmax(tied, abs_squared(z[i][j]));

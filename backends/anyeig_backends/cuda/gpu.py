@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyeig import _solve as portable
-from anyeig._backend import Array, Backend, device
-from anyeig._checks import ROW_TOLERANCE
-from anyeig._matrix import epsilon, is_complex, real
+from anyeig._base.backend import Array, Backend, device
+from anyeig._base.matrix import epsilon, is_complex, real
+from anyeig._dense import solve as portable
+from anyeig._dense.symmetry import ROW_TOLERANCE
 from anyeig_backends.cuda.kernel import LARGEST_ORDER, Job, Variant
 
 # cuSOLVER counts its workspace in 32 bits. This leaves room for 16 times the matrices.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyeig import _errors as errors
-from anyeig._checks import GRADCHECK_STEP, rounding_noise
-from anyeig._grading import grading_limit, spread_limit
-from anyeig._phase import TIE_RATIO
+from anyeig._base import errors
+from anyeig._dense.grading import grading_limit, spread_limit
+from anyeig._dense.phase import TIE_RATIO
+from anyeig._dense.symmetry import GRADCHECK_STEP, rounding_noise
 
 WARP = 32
 LARGEST_ORDER = 32  # in complex128, a warp's two matrices then take 37 of its 48 KiB
@@ -73,7 +73,7 @@ class Variant(NamedTuple):
             "GRADING_LIMIT": grading_limit(eps),
             "SPREAD_LIMIT": spread_limit(eps, eps),
             "TIE_RATIO": TIE_RATIO,
-            **{f"STATUS_{name}": getattr(errors, name) for name in _STATUSES},
+            **{f"STATUS_{name}": getattr(errors.Status, name) for name in _STATUSES},
         }
         header = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
         body = resources.files("anyeig_backends.cuda").joinpath("eigh.cu").read_text("ascii")

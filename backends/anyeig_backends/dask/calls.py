@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 import anyeig
-from anyeig._backend import Array, Backend, backend_of
-from anyeig._explicit import eigh_vjp
-from anyeig._functions.matrix_function import matrix_function_vjp
-from anyeig._inputs import (
+from anyeig._base.backend import Array, Backend, backend_of
+from anyeig._base.inputs import (
     as_direction,
     as_mask,
     as_operands,
@@ -21,7 +19,9 @@ from anyeig._inputs import (
     to_array,
     with_rank,
 )
-from anyeig._metric import Metric
+from anyeig._dense.explicit import eigh_vjp
+from anyeig._dense.metric import Metric
+from anyeig._functions.matrix_function import matrix_function_vjp
 from anyeig_backends.dask.chunks import map_chunks
 
 _MATRICES = ("a", "h", "b", "s", "l_inv", "a_dot", "b_dot")

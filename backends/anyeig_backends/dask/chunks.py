@@ -10,10 +10,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from anyeig._backend import Array
-from anyeig._errors import LinAlgError, label
-from anyeig._inputs import batch_shape
-from anyeig._metric import Metric
+from anyeig._base.backend import Array
+from anyeig._base.errors import LinAlgError, label
+from anyeig._base.inputs import batch_shape
+from anyeig._dense.metric import Metric
 from anyeig_backends.numpy import CONCURRENT_CALLS
 
 Shape = tuple[int, ...]

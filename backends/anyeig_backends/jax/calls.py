@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from anyeig._delegate import delegated
-from anyeig._explicit import eigh_vjp
+from anyeig._base.delegate import delegated
+from anyeig._base.integers import exceeds_single
+from anyeig._dense.explicit import eigh_vjp
 from anyeig._functions.matrix_function import matrix_function_vjp
-from anyeig._integers import exceeds_single
 from anyeig_backends.jax import facts, host
 from anyeig_backends.numpy import SOLVED_AS_GIVEN
 

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from anyeig._backend import Array, Arrays, Backend, Rule, unrecorded
-from anyeig._eigh_rule import EighRule
-from anyeig._errors import ILL_CONDITIONED
+from anyeig._base.backend import Array, Arrays, Backend, Rule, unrecorded
+from anyeig._base.errors import Status
+from anyeig._dense.metric import _FactorRule
+from anyeig._dense.rule import EighRule
 from anyeig._functions.fermi import FermiLevelRule
-from anyeig._metric import _FactorRule
 from anyeig_backends import cpu
 from anyeig_backends.jax import host
 
@@ -170,7 +170,7 @@ def _forward_with_remedy(
 ) -> Arrays:
     """Solve again only if a problem proves ill-conditioned, as an eager call does."""
     outputs = tuple(_forward(*arrays, bound=bound, specs=specs))
-    needed = jnp.any(_spread(bound.outputs, outputs)[2] == ILL_CONDITIONED)
+    needed = jnp.any(_spread(bound.outputs, outputs)[2] == Status.ILL_CONDITIONED)
     return branch(needed, lambda: remedy(*arrays, bound=bound, specs=specs), outputs)
 
 

@@ -8,8 +8,8 @@ import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
-from anyeig._backend import Array, Arrays, Rule
-from anyeig._matrix import select
+from anyeig._base.backend import Array, Arrays, Rule
+from anyeig._base.matrix import select
 from anyeig_backends import cpu
 from anyeig_backends.cuda.torch import TorchGpu
 from anyeig_backends.generic import GenericBackend

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from anyeig._backend import IMPORTING_PROCESS
+from anyeig_backends import IMPORTING_PROCESS
 from anyeig_backends.cpu import threads
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)

@@ -1,18 +1,18 @@
 """Spectral projectors and density matrices."""
 
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple
 
-from anyeig._backend import Array, ArrayT, Backend, Nested
-from anyeig._delegate import delegated
-from anyeig._errors import check_choice
+from anyeig._base.backend import Array, ArrayT, Backend, Nested
+from anyeig._base.delegate import delegated
+from anyeig._base.matrix import may_hold, select
+from anyeig._base.options import check_choice
+from anyeig._dense.divided import make_jet, rows_of, times_w
+from anyeig._dense.metric import Metric
+from anyeig._dense.padding import zero_ghosts
+from anyeig._dense.problem import pose
 from anyeig._functions import fermi
-from anyeig._functions.divided import make_jet, rows_of, times_w
 from anyeig._functions.levels import find_levels
 from anyeig._functions.spectrum import Spectrum, solve_spectrum
-from anyeig._matrix import may_hold, select
-from anyeig._metric import Metric
-from anyeig._padding import zero_ghosts
-from anyeig._problem import pose
 
 
 class DensityResult(NamedTuple, Generic[ArrayT]):
@@ -75,7 +75,7 @@ def projector(
     LinAlgError
         As `eigh` does, or if k is out of range, or cuts a group of tied eigenvalues.
     """
-    check_choice("which", which, ("smallest", "largest"))
+    check_choice("which", which, Literal["smallest", "largest"])
     problem = pose(a, b, mask=mask, on_error=on_error, symmetrize=symmetrize)
     spectrum, (k,) = solve_spectrum(problem, k=k)
     xp, w = problem.backend.xp, spectrum.w

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from anyeig._backend import Array
-from anyeig._broadening import tie_fraction
+from anyeig._base.backend import Array
+from anyeig._base.matrix import epsilon, forms, may_hold, select
+from anyeig._dense.broadening import tie_fraction
+from anyeig._dense.padding import zero_padding
 from anyeig._functions.spectrum import Spectrum
-from anyeig._matrix import epsilon, forms, may_hold, select
-from anyeig._padding import zero_padding
 
 Rows = tuple[Array, Array, Array]  # f, f′ and f″ at the eigenvalues
 

@@ -7,11 +7,11 @@ With x = (μ − w)/kt, the occupation is σ(x) = 1/(1 + e⁻ˣ).
 import math
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, Arrays, Backend
-from anyeig._functions.divided import make_jet
-from anyeig._functions.rules import push_trace, trace_gradients
-from anyeig._matrix import epsilon, indices, may_hold, select, total
-from anyeig._padding import zero_ghosts
+from anyeig._base.backend import Array, Arrays, Backend
+from anyeig._base.matrix import epsilon, indices, may_hold, select, total
+from anyeig._dense.daleckii_krein import push_trace, trace_gradients
+from anyeig._dense.divided import make_jet
+from anyeig._dense.padding import zero_ghosts
 
 _FAR = 1e4  # an |x| at which the exponential has long underflowed
 _MAX_STEPS = 60  # of the search; bisection alone would need about this many

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array
+from anyeig._base.backend import Array
+from anyeig._base.matrix import diagonal, forms, indices, may_hold, median, select
+from anyeig._dense.padding import zero_ghosts, zero_padding
 from anyeig._functions.spectrum import Spectrum
-from anyeig._matrix import diagonal, forms, indices, may_hold, median, select
-from anyeig._padding import zero_ghosts, zero_padding
 
 # Rounding moves an eigenvalue by this many eps·‖A‖, and by `_MOST` where b magnifies it.
 _ROUNDING, _MOST = 8, 128

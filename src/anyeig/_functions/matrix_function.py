@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from anyeig._backend import Array, ArrayT, Nested
-from anyeig._delegate import delegated
+from anyeig._base.backend import Array, ArrayT, Nested
+from anyeig._base.delegate import delegated
+from anyeig._base.inputs import as_direction, sum_to_batch, to_array
+from anyeig._base.matrix import is_complex, may_hold, select
+from anyeig._dense.daleckii_krein import FunctionRule
+from anyeig._dense.divided import make_jet
+from anyeig._dense.padding import zero_padding
+from anyeig._dense.problem import pose
 from anyeig._functions import elementary
-from anyeig._functions.divided import make_jet
 from anyeig._functions.elementary import Rows
-from anyeig._functions.rules import FunctionRule
 from anyeig._functions.spectrum import Spectrum, solve_spectrum
-from anyeig._inputs import as_direction, sum_to_batch, to_array
-from anyeig._matrix import is_complex, may_hold, select
-from anyeig._padding import zero_padding
-from anyeig._problem import pose
 
 Elementwise = Callable[[Array], Array]
 

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, Arrays
-from anyeig._functions.rules import FunctionRule, TraceRule
-from anyeig._inputs import as_parameter, batch_shape, with_rank
-from anyeig._matrix import adjoint, indices, real, select
-from anyeig._padding import real_pairs, zero_ghosts
-from anyeig._problem import Problem
-from anyeig._product import product
+from anyeig._base.backend import Array, Arrays
+from anyeig._base.inputs import as_parameter, batch_shape, with_rank
+from anyeig._base.matrix import adjoint, indices, real, select
+from anyeig._base.product import product
+from anyeig._dense.daleckii_krein import FunctionRule, TraceRule
+from anyeig._dense.padding import real_pairs, zero_ghosts
+from anyeig._dense.problem import Problem
 
 
 class Spectrum(NamedTuple):

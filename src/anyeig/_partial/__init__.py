@@ -1,6 +1,6 @@
 """A few eigenpairs, from matrix products."""
 
-from anyeig._partial.operator import Operator
+from anyeig._krylov.operators import Operator
 from anyeig._partial.result import PartialEighResult
 from anyeig._partial.solver import partial_eigh
 

@@ -8,13 +8,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from anyeig._backend import Array
-from anyeig._matrix import indices, select
-from anyeig._partial.goal import Goal, Ritz
-from anyeig._partial.pencil import Pencil
+from anyeig._base.backend import Array
+from anyeig._base.matrix import indices, select
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.subspace import full_basis, rayleigh_ritz
+from anyeig._krylov.goal import Goal, Ritz
 from anyeig._partial.polynomial import LEAST_SINGLE_GAP, Band, Filter, Polynomials
 from anyeig._partial.spectrum import STEPS, survey
-from anyeig._partial.subspace import full_basis, rayleigh_ritz
 
 _SINGLE_EPS = 2.0**-23
 # The next six were chosen by counting products and rounds on grids, graphs and dense random

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array
-from anyeig._partial.columns import dots, nonzero
-from anyeig._partial.storage import Product
+from anyeig._base.backend import Array
+from anyeig._krylov.columns import dots, nonzero
+from anyeig._krylov.operators import Product
 
 
 class Step(NamedTuple):

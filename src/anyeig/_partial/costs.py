@@ -2,8 +2,8 @@
 
 import math
 
-from anyeig._errors import check_room
-from anyeig._partial.columns import entry_size
+from anyeig._base.errors import check_room
+from anyeig._krylov.columns import entry_size
 from anyeig._partial.operands import Operands
 from anyeig._partial.options import Request
 

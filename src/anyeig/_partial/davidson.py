@@ -7,12 +7,11 @@ restart keeps the best Ritz vectors and those of the step before (Stathopoulos a
 import itertools
 from collections.abc import Iterator
 
-from anyeig._backend import Array
-from anyeig._matrix import adjoint, to_basis
-from anyeig._partial.columns import inner, unit, zeros
-from anyeig._partial.goal import Goal, Ritz
-from anyeig._partial.pencil import Pencil
-from anyeig._partial.subspace import (
+from anyeig._base.backend import Array
+from anyeig._base.matrix import adjoint, to_basis
+from anyeig._krylov.columns import inner, unit, zeros
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.subspace import (
     Basis,
     bordered,
     orthonormalize,
@@ -20,6 +19,7 @@ from anyeig._partial.subspace import (
     small_eigh,
     with_products,
 )
+from anyeig._krylov.goal import Goal, Ritz
 
 # The size of the basis before and after a restart, in blocks. On Laplacians and random matrices
 # twice as much saves under a tenth of the products.

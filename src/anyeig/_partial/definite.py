@@ -3,12 +3,12 @@
 import itertools
 import math
 
-from anyeig._errors import LinAlgError
+from anyeig._base.errors import LinAlgError
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.terms import Terms
+from anyeig._krylov.vetting import fault
 from anyeig._partial.conjugate import conjugate_gradients
-from anyeig._partial.pencil import Pencil
 from anyeig._partial.rows import balanced_sizes
-from anyeig._partial.terms import Terms
-from anyeig._partial.vetting import fault
 
 # The chance that a random vector holds too little of a negative direction to show it.
 _RISK = 1e-7

@@ -2,18 +2,18 @@
 
 import math
 
-from anyeig._backend import Array, Backend
-from anyeig._checks import asymmetry_tolerance
-from anyeig._dense import decompose
-from anyeig._errors import blank
-from anyeig._matrix import epsilon, hermitian_part, may_hold
-from anyeig._partial.columns import dots, safe_norms
-from anyeig._partial.goal import ROUNDING_FLOOR
+from anyeig._base.backend import Array, Backend
+from anyeig._base.errors import blank
+from anyeig._base.matrix import epsilon, hermitian_part, may_hold
+from anyeig._dense.eigh import decompose
+from anyeig._dense.problem import pose
+from anyeig._dense.symmetry import asymmetry_tolerance
+from anyeig._krylov.columns import dots, safe_norms
+from anyeig._krylov.goal import ROUNDING_FLOOR
 from anyeig._partial.operands import Operands
 from anyeig._partial.options import Request, as_tolerance
 from anyeig._partial.result import PartialEighResult
 from anyeig._partial.rows import is_uneven, row_norms
-from anyeig._problem import pose
 
 # Times the default tolerance: three digits in single precision, and eight in double.
 _LENIENCE = 100

@@ -7,11 +7,11 @@ the vector itself sees. All are written for b balanced to rows of size 1, and so
 import math
 from dataclasses import dataclass
 
-from anyeig._backend import Array
-from anyeig._matrix import indices, select
-from anyeig._partial.columns import dots, nonzero, safe_norms
-from anyeig._partial.goal import ROUNDING_FLOOR, ZERO, Goal, Ritz, resolution
-from anyeig._partial.pencil import Pencil
+from anyeig._base.backend import Array
+from anyeig._base.matrix import indices, select
+from anyeig._krylov.columns import dots, nonzero, safe_norms
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.goal import ROUNDING_FLOOR, ZERO, Goal, Ritz, resolution
 
 # Rows this much larger than those on which a vector lives are solved for, given the others.
 _STIFF = 1e3

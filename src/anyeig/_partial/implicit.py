@@ -9,15 +9,15 @@ gradients find.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from anyeig import _ties
-from anyeig._backend import Array, Arrays, Backend
-from anyeig._eigh_rule import inverted, settled_change
-from anyeig._errors import LinAlgError
-from anyeig._matrix import adjoint, diagonal, hermitian_part, pairs, select
-from anyeig._partial.columns import dots, nonzero, norms, project_out, safe_norms
-from anyeig._partial.goal import Patience
-from anyeig._partial.pencil import Pencil
-from anyeig._phase import pull_phase, push_phase
+from anyeig._base.backend import Array, Arrays, Backend
+from anyeig._base.errors import LinAlgError
+from anyeig._base.matrix import adjoint, diagonal, hermitian_part, pairs, select
+from anyeig._dense import ties as _ties
+from anyeig._dense.phase import pull_phase, push_phase
+from anyeig._dense.rule import inverted, settled_change
+from anyeig._krylov.columns import dots, nonzero, norms, project_out, safe_norms
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.goal import Patience
 
 _GRACE_STEPS = 2000
 

@@ -5,24 +5,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from anyeig._backend import Array, Backend, device, products
-from anyeig._matrix import total
-from anyeig._partial.columns import draw, norms, unit
+from anyeig._base.backend import Array, Backend, device, products
+from anyeig._base.matrix import total
+from anyeig._base.random import generator
+from anyeig._dense.phase import fix_phase
+from anyeig._krylov.columns import draw, norms, unit
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.terms import Terms
+from anyeig._krylov.vetting import Vetted, fault, vet
 from anyeig._partial.costs import budget
 from anyeig._partial.definite import check_definite
-from anyeig._partial.goal import Goal
+from anyeig._krylov.goal import Goal
 from anyeig._partial.implicit import ImplicitRule
 from anyeig._partial.operands import Operands, gather
 from anyeig._partial.options import Request
-from anyeig._partial.pencil import Pencil
 from anyeig._partial.result import PartialEighResult
 from anyeig._partial.routes import search_graded, search_plainly
 from anyeig._partial.search import block_size
-from anyeig._partial.terms import Terms
 from anyeig._partial.triage import Triage
-from anyeig._partial.vetting import Vetted, fault, vet
-from anyeig._phase import fix_phase
-from anyeig._random import generator
 
 # Columns that vet a matrix. Asymmetry shows between any two.
 _PROBE_COLUMNS = 4

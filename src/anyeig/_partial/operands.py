@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, Backend, backend_of, device, products
-from anyeig._inputs import as_operands, batch_shape, check_square, to_array
-from anyeig._matrix import epsilon, is_complex, total
-from anyeig._metric import Metric
-from anyeig._partial.operator import Operator
-from anyeig._partial.storage import Coordinates, Product
-from anyeig._partial.terms import Terms, entry_at
+from anyeig._base.backend import Array, Backend, backend_of, device, products
+from anyeig._base.inputs import as_operands, batch_shape, check_square, to_array
+from anyeig._base.matrix import epsilon, is_complex, total
+from anyeig._dense.metric import Metric
+from anyeig._krylov.operators import Coordinates, Operator, Product
+from anyeig._krylov.terms import Terms, entry_at
 
 
 class Operands(NamedTuple):

@@ -1,10 +1,8 @@
 """The options of the iterative solvers, and their checks."""
 
-import math
-from numbers import Integral
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from anyeig._errors import check_choice
+from anyeig._base.options import check_choice
 
 
 class Request(NamedTuple):
@@ -21,21 +19,12 @@ class Request(NamedTuple):
 
 def check_method(method: str, which: str, is_plain: bool) -> None:
     """Raise unless a method can find this end. A plain problem has no b or preconditioner."""
-    check_choice("which", which, ("largest", "smallest", "magnitude"))
-    check_choice("method", method, ("auto", "dense", "krylov", "chebyshev", "fpl"))
+    check_choice("which", which, Literal["largest", "smallest", "magnitude"])
+    check_choice("method", method, Literal["auto", "dense", "krylov", "chebyshev", "fpl"])
     if method in ("chebyshev", "fpl") and not is_plain:
         raise ValueError(f'method="{method}" takes no b or preconditioner; use "auto" or "krylov"')
     if method == "chebyshev" and which == "magnitude":
         raise ValueError('method="chebyshev" finds one end; for which="magnitude" use "auto"')
-
-
-def whole_number(name: str, value: object, least: int, n: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number; got {value!r}")
-    if not least <= int(value) <= n:
-        allowed = f"{least} or more" if n == math.inf else f"from {least} to n = {n}"
-        raise ValueError(f"{name} must be {allowed}; got {value}")
-    return int(value)
 
 
 def as_tolerance(tol: float | None, eps: float) -> float:

@@ -8,12 +8,12 @@ relative to z, so single precision serves a double precision solve at half the m
 import functools
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, device
-from anyeig._matrix import is_complex, real, select
-from anyeig._partial.columns import project_out
-from anyeig._partial.pencil import Pencil
-from anyeig._partial.storage import Recurrence
-from anyeig._partial.terms import Terms
+from anyeig._base.backend import Array, device
+from anyeig._base.matrix import is_complex, real, select
+from anyeig._krylov.columns import project_out
+from anyeig._krylov.operators import Recurrence
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.terms import Terms
 
 # A filter's relative error is about eps over the relative gap. Below this, use double precision.
 LEAST_SINGLE_GAP = 1e-5

@@ -2,7 +2,7 @@
 
 from typing import Generic, NamedTuple
 
-from anyeig._backend import ArrayT
+from anyeig._base.backend import ArrayT
 
 
 class PartialEighResult(NamedTuple, Generic[ArrayT]):

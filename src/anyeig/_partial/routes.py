@@ -4,19 +4,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from anyeig._backend import Array
-from anyeig._errors import LinAlgError
-from anyeig._matrix import real
-from anyeig._partial.columns import safe_norms
-from anyeig._partial.goal import Goal, Ritz
+from anyeig._base.backend import Array
+from anyeig._base.errors import LinAlgError
+from anyeig._base.matrix import real
+from anyeig._krylov.columns import safe_norms
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.terms import Terms
+from anyeig._krylov.goal import Goal, Ritz
 from anyeig._partial.graded import Grading
-from anyeig._partial.pencil import Pencil
 from anyeig._partial.perturbed_leader import follow_leaders
 from anyeig._partial.rows import balanced_sizes
 from anyeig._partial.search import run, search
 from anyeig._partial.spectrum import survey
 from anyeig._partial.stiff import stiff_steps
-from anyeig._partial.terms import Terms
 
 
 class Found(NamedTuple):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from anyeig._backend import Array
-from anyeig._matrix import epsilon, select
-from anyeig._partial.columns import safe_norms
-from anyeig._partial.pencil import Pencil
-from anyeig._partial.storage import Product
+from anyeig._base.backend import Array
+from anyeig._base.matrix import epsilon, select
+from anyeig._krylov.columns import safe_norms
+from anyeig._krylov.operators import Product
+from anyeig._krylov.pencil import Pencil
 
 # With these, the estimate for a row is within about a fifth of its norm.
 _COLUMNS = 16

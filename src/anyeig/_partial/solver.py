@@ -6,19 +6,20 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
-from anyeig._errors import LinAlgError, check_choice, label
-from anyeig._integers import call_in_double
-from anyeig._matrix import epsilon, real
+from anyeig._base.backend import Array, Backend, device
+from anyeig._base.errors import LinAlgError, label
+from anyeig._base.integers import call_in_double
+from anyeig._base.matrix import epsilon, real
+from anyeig._base.options import OnError, check_choice, whole_number
+from anyeig._krylov.terms import own_index
 from anyeig._partial.costs import check_memory, may_go_dense
 from anyeig._partial.direct import solve_densely
 from anyeig._partial.iterative import solve_iteratively
 from anyeig._partial.operands import Operands, gather
-from anyeig._partial.options import Request, as_tolerance, check_method, whole_number
+from anyeig._partial.options import Request, as_tolerance, check_method
 from anyeig._partial.progress import progress_bar
 from anyeig._partial.result import PartialEighResult
 from anyeig._partial.search import block_size
-from anyeig._partial.terms import own_index
 
 # A dense solve is the cheaper up to this order, or up to this many blocks.
 _SMALL_ORDER, _SMALL_BLOCKS = 256, 10
@@ -98,7 +99,7 @@ def partial_eigh(
     array([0., 1., 2.])
     """
     check_method(method, which, is_plain=b is None and preconditioner is None)
-    check_choice("on_error", on_error, ("raise", "nan"))
+    check_choice("on_error", on_error, OnError)
     given = gather(a, b, preconditioner, v0)
 
     def solve(x: Any, y: Any) -> PartialEighResult:

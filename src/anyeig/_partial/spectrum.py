@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from anyeig._partial.columns import norms
-from anyeig._partial.krylov import KrylovSpace
-from anyeig._partial.pencil import Pencil
-from anyeig._partial.storage import Product
+from anyeig._krylov.columns import norms
+from anyeig._krylov.krylov import KrylovSpace
+from anyeig._krylov.operators import Product
+from anyeig._krylov.pencil import Pencil
 
 # Enough to bring the last node within about 1% of the end of a spectrum without gaps.
 STEPS = 24

@@ -9,19 +9,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anyeig._backend import Array
-from anyeig._matrix import identity, indices, largest_entry
-from anyeig._partial.columns import inner, nonzero, project_out, safe_norms, unit
+from anyeig._base.backend import Array
+from anyeig._base.matrix import identity, indices, largest_entry
+from anyeig._krylov.columns import inner, nonzero, project_out, safe_norms, unit
+from anyeig._krylov.levels import ritz_by_levels
+from anyeig._krylov.operators import Coordinates, Product
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.subspace import full_basis, orthonormalize, polished
+from anyeig._krylov.terms import Terms
 from anyeig._partial.conjugate import conjugate_gradients
-from anyeig._partial.goal import ROUNDING_FLOOR, Goal, Ritz
+from anyeig._krylov.goal import ROUNDING_FLOOR, Goal, Ritz
 from anyeig._partial.graded import Grading
-from anyeig._partial.levels import ritz_by_levels
-from anyeig._partial.pencil import Pencil
 from anyeig._partial.polynomial import LEAST_SINGLE_GAP, Band, Filter, Polynomials
 from anyeig._partial.spectrum import survey
-from anyeig._partial.storage import Coordinates, Product
-from anyeig._partial.subspace import full_basis, orthonormalize, polished
-from anyeig._partial.terms import Terms
 
 # The degree of the polynomial, times the root of the relative gap; and a cap on one application.
 _DEGREE, _HIGHEST_DEGREE = 2.0, 2000

@@ -4,14 +4,14 @@ import math
 import sys
 from dataclasses import dataclass
 
-from anyeig._backend import Array
-from anyeig._matrix import select
-from anyeig._partial.columns import dots, norms, unit
-from anyeig._partial.goal import ZERO, Goal, resolution
-from anyeig._partial.pencil import Pencil
+from anyeig._base.backend import Array
+from anyeig._base.matrix import select
+from anyeig._krylov.columns import dots, norms, unit
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.vetting import Vetted
+from anyeig._krylov.goal import ZERO, Goal, resolution
 from anyeig._partial.routes import Found
 from anyeig._partial.rows import even_spread, is_uneven, probed_sizes, row_norms
-from anyeig._partial.vetting import Vetted
 
 # Small rows up to this share are outliers, such as the loosely tied nodes of a graph.
 _OUTLIERS = 0.05

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
-from anyeig._inputs import batch_shape
-from anyeig._matrix import diagonal, identity, select
+from anyeig._base.backend import Array, Backend, device
+from anyeig._base.inputs import batch_shape
+from anyeig._base.matrix import diagonal, identity, select
 
 
 def eye(xp: Any, like: Array, rows: int, columns: int | None = None, k: int = 0) -> Array:

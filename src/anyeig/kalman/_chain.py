@@ -14,7 +14,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anyeig._backend import Array, Backend, device
+from anyeig._base.backend import Array, Backend, device
 from anyeig.kalman._blocks import concat, divide, eye, pad, transposed, zeros
 from anyeig.kalman._sharing import Sharing
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from anyeig._backend import Array
-from anyeig._matrix import diagonal, hermitian_part, identity, select
+from anyeig._base.backend import Array
+from anyeig._base.matrix import diagonal, hermitian_part, identity, select
 from anyeig.kalman._blocks import apply, inner, outer, solve
 from anyeig.kalman._parameters import Parameters
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from anyeig._backend import Array, ArrayT, Nested, device
-from anyeig._errors import LinAlgError, check_room, first_failure, label
-from anyeig._matrix import hermitian_part, identity, select
+from anyeig._base.backend import Array, ArrayT, Nested, device
+from anyeig._base.errors import LinAlgError, check_room, first_failure, label
+from anyeig._base.matrix import hermitian_part, identity, select
 from anyeig.kalman._blocks import concat, zeros
 from anyeig.kalman._model import Model, check_constant, check_count, with_model
 from anyeig.kalman._start import gramian, stability

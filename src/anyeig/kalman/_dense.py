@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from anyeig._backend import Array, Backend
-from anyeig._dense import eigh
-from anyeig._matrix import diagonal, epsilon, identity, select, to_basis
+from anyeig._base.backend import Array, Backend
+from anyeig._base.matrix import diagonal, epsilon, identity, select, to_basis
+from anyeig._dense.eigh import eigh
 from anyeig.kalman._blocks import apply, flatten, outer
 from anyeig.kalman._covariance import forced_response, stacked_covariance
 from anyeig.kalman._model import Model

@@ -1,10 +1,11 @@
 """Maximum-likelihood estimates of Q and R."""
 
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple
 
-from anyeig._backend import Array, ArrayT, Nested
-from anyeig._errors import LinAlgError, check_choice, first_failure, label
-from anyeig._matrix import diagonal, epsilon, select
+from anyeig._base.backend import Array, ArrayT, Nested
+from anyeig._base.errors import LinAlgError, first_failure, label
+from anyeig._base.matrix import diagonal, epsilon, select
+from anyeig._base.options import check_choice
 from anyeig.kalman._gain import steady_gain
 from anyeig.kalman._maximize import Climb
 from anyeig.kalman._model import Model, check_count, with_model
@@ -138,7 +139,7 @@ def fit_noise(
     >>> fit.q.round(1), fit.r.round(1)
     (array([[1.]]), array([[4.1]]))
     """
-    check_choice("structure", structure, ("full", "diagonal"))
+    check_choice("structure", structure, Literal["full", "diagonal"])
     max_iterations = check_count("max_iterations", max_iterations, 1)
     check_choice("multistart", multistart, (None, True, False))
     if tol is not None and not tol > 0:

@@ -1,7 +1,7 @@
 """The coordinates of the state in which the smoother's equations are eliminated."""
 
-from anyeig._backend import Array, Backend
-from anyeig._matrix import diagonal, identity, may_hold
+from anyeig._base.backend import Array, Backend
+from anyeig._base.matrix import diagonal, identity, may_hold
 
 # States are nearly dependent if their correlation matrix has an eigenvalue below this.
 DEPENDENT = 1e-4

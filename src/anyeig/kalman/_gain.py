@@ -1,7 +1,7 @@
 """The steady state of the filter, as the limit of ever longer segments."""
 
-from anyeig._backend import Array
-from anyeig._matrix import diagonal, epsilon, from_basis, identity, select
+from anyeig._base.backend import Array
+from anyeig._base.matrix import diagonal, epsilon, from_basis, identity, select
 from anyeig.kalman._blocks import inner, pad
 from anyeig.kalman._chain import Group
 from anyeig.kalman._frame import state_frame

@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
-from anyeig._backend import Array, ArrayT, Nested
-from anyeig._errors import LinAlgError, check_choice, first_failure, label
-from anyeig._matrix import select
+from anyeig._base.backend import Array, ArrayT, Nested
+from anyeig._base.errors import LinAlgError, first_failure, label
+from anyeig._base.matrix import select
+from anyeig._base.options import check_choice
 from anyeig.kalman._dense import FACTORIZATIONS, dense_log_likelihood
 from anyeig.kalman._model import Model, check_count, with_model
 from anyeig.kalman._series import Series

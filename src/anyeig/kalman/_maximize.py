@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array
-from anyeig._matrix import select
+from anyeig._base.backend import Array
+from anyeig._base.matrix import select
 from anyeig.kalman._newton import newton_step
 from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._secant import Secants

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, Backend, backend_of
-from anyeig._checks import asymmetry_tolerance, clean
-from anyeig._errors import OK, LinAlgError, first_failure, label
-from anyeig._inputs import as_operands, batch_shape, check_square, to_array
-from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, is_complex, select
+from anyeig._base.backend import Array, Backend, backend_of
+from anyeig._base.errors import LinAlgError, Status, first_failure, label
+from anyeig._base.inputs import as_operands, batch_shape, check_square, to_array
+from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, is_complex, select
+from anyeig._dense.symmetry import asymmetry_tolerance, clean
 from anyeig.kalman._blocks import eye
 
 # A covariance may be this far from semidefinite, relative to its size. That admits
@@ -188,7 +188,7 @@ def _as_covariance(backend: Backend, name: str, x: Array, original: Any) -> Arra
         plain = plain / scale[..., None, :] / scale[..., None]
         lowest = backend.eigh(plain, vectors=False)[0][..., 0]
         for cause, failed in (
-            ("not symmetric", status != OK),
+            ("not symmetric", status != Status.OK),
             ("not positive semidefinite", lowest < -COVARIANCE_SLACK),
         ):
             index = first_failure(backend, failed)

@@ -1,7 +1,7 @@
 """One Newton step on the information, within the semidefinite matrices."""
 
-from anyeig._backend import Array
-from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, select
+from anyeig._base.backend import Array
+from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, select
 from anyeig.kalman._blocks import apply, outer
 from anyeig.kalman._cone import constrained_step, gain
 from anyeig.kalman._objective import Objective, Point

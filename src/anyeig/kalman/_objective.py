@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from anyeig._backend import Array
-from anyeig._matrix import diagonal, hermitian_part, identity, indices, select
+from anyeig._base.backend import Array
+from anyeig._base.matrix import diagonal, hermitian_part, identity, indices, select
 from anyeig.kalman._blocks import apply, block_diagonal, eye, flatten
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Noise, Series

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
-from anyeig._errors import check_room
-from anyeig._matrix import identity, recompose
+from anyeig._base.backend import Array, Backend, device
+from anyeig._base.errors import check_room
+from anyeig._base.matrix import identity, recompose
 from anyeig.kalman._blocks import block_diagonal, flatten
 
 # A fit holds at least this many float64 arrays as large as the basis.

@@ -8,8 +8,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, device
-from anyeig._matrix import adjoint, identity, select
+from anyeig._base.backend import Array, device
+from anyeig._base.matrix import adjoint, identity, select
 from anyeig.kalman._blocks import concat
 
 # From one node to the next, det(z − A) changes by about this share.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from anyeig._backend import Array, device
-from anyeig._matrix import select
+from anyeig._base.backend import Array, device
+from anyeig._base.matrix import select
 from anyeig.kalman._blocks import apply, eye, in_blocks
 from anyeig.kalman._maximize import Climb, choose, maximize
 from anyeig.kalman._objective import Objective, Point

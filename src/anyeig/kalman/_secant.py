@@ -7,8 +7,8 @@ are no boundary, and a leap cannot leave the semidefinite ones.
 
 from typing import NamedTuple
 
-from anyeig._backend import Array
-from anyeig._matrix import select
+from anyeig._base.backend import Array
+from anyeig._base.matrix import select
 from anyeig.kalman._blocks import apply
 from anyeig.kalman._objective import Point
 from anyeig.kalman._parameters import Parameters

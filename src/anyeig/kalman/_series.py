@@ -3,9 +3,17 @@
 import math
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array, Backend
-from anyeig._errors import check_room
-from anyeig._matrix import diagonal, epsilon, hermitian_part, identity, may_hold, recompose, select
+from anyeig._base.backend import Array, Backend
+from anyeig._base.errors import check_room
+from anyeig._base.matrix import (
+    diagonal,
+    epsilon,
+    hermitian_part,
+    identity,
+    may_hold,
+    recompose,
+    select,
+)
 from anyeig.kalman._blocks import block_diagonal, concat, eye, inner, outer, pad, zeros
 from anyeig.kalman._chain import Chain, Plan
 from anyeig.kalman._frame import has_spread

@@ -8,7 +8,7 @@ import itertools
 import math
 from typing import Any
 
-from anyeig._backend import Array, Backend, device
+from anyeig._base.backend import Array, Backend, device
 from anyeig.kalman._blocks import flatten
 
 # A pattern of gaps gets one row if it occurs this often. Rarer ones would cost more in array

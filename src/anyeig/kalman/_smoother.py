@@ -2,8 +2,8 @@
 
 import math
 
-from anyeig._backend import Array
-from anyeig._matrix import diagonal, from_basis, identity, may_hold, select, to_basis
+from anyeig._base.backend import Array
+from anyeig._base.matrix import diagonal, from_basis, identity, may_hold, select, to_basis
 from anyeig.kalman._blocks import block_diagonal, flatten, in_blocks, inner
 from anyeig.kalman._chain import Chain
 from anyeig.kalman._frame import has_spread, state_frame

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from anyeig._backend import Array, Backend
-from anyeig._matrix import epsilon
+from anyeig._base.backend import Array, Backend
+from anyeig._base.matrix import epsilon
 from anyeig.kalman._blocks import inner
 
 

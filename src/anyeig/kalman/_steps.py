@@ -9,8 +9,8 @@ moved from each state into the noise of the step that follows it. That changes n
 the matrix to invert becomes C Π Cᵀ + R.
 """
 
-from anyeig._backend import Array, Backend
-from anyeig._matrix import identity, to_basis
+from anyeig._base.backend import Array, Backend
+from anyeig._base.matrix import identity, to_basis
 from anyeig.kalman._blocks import block_diagonal, concat, divide, eye, outer, pad, transposed
 from anyeig.kalman._sharing import Sharing
 

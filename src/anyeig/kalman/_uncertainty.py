@@ -1,7 +1,7 @@
 """What the data can tell about each parameter: whether anything, and how precisely."""
 
-from anyeig._backend import Array
-from anyeig._matrix import diagonal, select
+from anyeig._base.backend import Array
+from anyeig._base.matrix import diagonal, select
 from anyeig.kalman._blocks import apply, outer
 from anyeig.kalman._objective import Objective, Point
 

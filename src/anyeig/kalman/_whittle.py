@@ -10,8 +10,8 @@ The approximations are those of `periodogram` and `_fill_gaps`, and that every s
 
 import math
 
-from anyeig._backend import Array
-from anyeig._matrix import adjoint, diagonal, identity, select
+from anyeig._base.backend import Array
+from anyeig._base.matrix import adjoint, diagonal, identity, select
 from anyeig.kalman._blocks import concat, eye, in_blocks, outer
 from anyeig.kalman._objective import Point
 from anyeig.kalman._parameters import Parameters

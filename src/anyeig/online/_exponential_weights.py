@@ -2,8 +2,8 @@
 
 import math
 
-from anyeig._backend import Array
-from anyeig._random import Generator
+from anyeig._base.backend import Array
+from anyeig._base.random import Generator
 from anyeig.online._learner import Learner
 from anyeig.online._spectral import exponential_direction
 

@@ -4,11 +4,11 @@ import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
-from anyeig._backend import Array
-from anyeig._matrix import adjoint, real
-from anyeig._partial.options import whole_number
-from anyeig._phase import fix_phase
-from anyeig._random import Generator, generator
+from anyeig._base.backend import Array
+from anyeig._base.matrix import adjoint, real
+from anyeig._base.options import whole_number
+from anyeig._base.random import Generator, generator
+from anyeig._dense.phase import fix_phase
 from anyeig.online._options import STATE_VERSION, as_positive, check_version
 from anyeig.online._rounds import as_term
 from anyeig.online._running_sum import RunningSum

@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from anyeig._backend import Array
-from anyeig._matrix import adjoint, conj, diagonal, real
-from anyeig._partial.levels import ritz_by_levels
-from anyeig._partial.pencil import Pencil
-from anyeig._partial.terms import Terms
-from anyeig._random import generator
+from anyeig._base.backend import Array
+from anyeig._base.matrix import adjoint, conj, diagonal, real
+from anyeig._base.random import generator
+from anyeig._krylov.levels import ritz_by_levels
+from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.terms import Terms
 from anyeig.online._sketch import ROUTINE, THOROUGH, Effort, compress, sketch_size
 from anyeig.online._space import Space
 

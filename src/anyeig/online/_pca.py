@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple, Self
 
-from anyeig._backend import Array
-from anyeig._errors import LinAlgError
-from anyeig._inputs import as_operands
-from anyeig._matrix import adjoint
-from anyeig._partial.options import whole_number
-from anyeig._phase import fix_phase
+from anyeig._base.backend import Array
+from anyeig._base.errors import LinAlgError
+from anyeig._base.inputs import as_operands
+from anyeig._base.matrix import adjoint
+from anyeig._base.options import whole_number
+from anyeig._dense.phase import fix_phase
 from anyeig.online._moments import Moments, add_rows, combine, no_rows, principal_axes
 from anyeig.online._options import STATE_VERSION, as_positive, check_version
 from anyeig.online._sketch import block_size

@@ -3,8 +3,8 @@
 import math
 from functools import cached_property
 
-from anyeig._backend import Array
-from anyeig._random import Generator
+from anyeig._base.backend import Array
+from anyeig._base.random import Generator
 from anyeig.online._learner import Learner
 from anyeig.online._running_sum import RunningSum
 from anyeig.online._spectral import leading_pair

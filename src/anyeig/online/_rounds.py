@@ -2,11 +2,11 @@
 
 import math
 
-from anyeig._backend import Array, products
-from anyeig._errors import LinAlgError
-from anyeig._inputs import as_operands
-from anyeig._partial.storage import Coordinates
-from anyeig._partial.vetting import is_asymmetric
+from anyeig._base.backend import Array, products
+from anyeig._base.errors import LinAlgError
+from anyeig._base.inputs import as_operands
+from anyeig._krylov.operators import Coordinates
+from anyeig._krylov.vetting import is_asymmetric
 from anyeig.online._running_sum import RunningSum
 from anyeig.online._space import Space
 

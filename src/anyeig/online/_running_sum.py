@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anyeig._backend import Array
-from anyeig._matrix import adjoint, total
-from anyeig._partial.columns import inner
-from anyeig._partial.storage import Coordinates
-from anyeig._partial.terms import Terms
+from anyeig._base.backend import Array
+from anyeig._base.matrix import adjoint, total
+from anyeig._krylov.columns import inner
+from anyeig._krylov.operators import Coordinates
+from anyeig._krylov.terms import Terms
 from anyeig.online._space import Space
 
 

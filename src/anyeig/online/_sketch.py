@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from anyeig._backend import Array
-from anyeig._matrix import adjoint
-from anyeig._partial.krylov import KrylovSpace
-from anyeig._random import generator
+from anyeig._base.backend import Array
+from anyeig._base.matrix import adjoint
+from anyeig._base.random import generator
+from anyeig._krylov.krylov import KrylovSpace
 from anyeig.online._space import Space
 
 # A sketch has this many rows beyond the k components, or k/4 if that is more. On flat and on

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from anyeig._backend import Array, backend_of, device
-from anyeig._errors import LinAlgError, check_room
-from anyeig._inputs import as_operands, to_array
-from anyeig._matrix import is_complex, real, widest_dtype
-from anyeig._partial.columns import entry_size, squared_norm
-from anyeig._partial.subspace import small_eigh
-from anyeig._random import Generator, normal
+from anyeig._base.backend import Array, backend_of, device
+from anyeig._base.errors import LinAlgError, check_room
+from anyeig._base.inputs import as_operands, to_array
+from anyeig._base.matrix import is_complex, real, widest_dtype
+from anyeig._base.random import Generator, normal
+from anyeig._krylov.columns import entry_size, squared_norm
+from anyeig._krylov.subspace import small_eigh
 
 
 class Space:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from anyeig._backend import Array
-from anyeig._matrix import adjoint, conj, identity
-from anyeig._partial.krylov import KrylovSpace
-from anyeig._partial.storage import Product
-from anyeig._random import Generator
+from anyeig._base.backend import Array
+from anyeig._base.matrix import adjoint, conj, identity
+from anyeig._base.random import Generator
+from anyeig._krylov.krylov import KrylovSpace
+from anyeig._krylov.operators import Product
 from anyeig.online._space import Space
 
 # Up to this order a dense solve beats Lanczos: a round took 0.8 ms at n = 48, and 1.3 ms at 49.

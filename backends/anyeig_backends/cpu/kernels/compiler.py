@@ -7,8 +7,11 @@ from typing import Any
 
 import numba
 
-from anyeig import _broadening, _phase, _tie_warning, _ties
-from anyeig._functions import divided
+from anyeig._dense import broadening as _broadening
+from anyeig._dense import broadening as _tie_warning
+from anyeig._dense import divided
+from anyeig._dense import phase as _phase
+from anyeig._dense import ties as _ties
 from anyeig_backends.cpu.kernels.cache import CheckedFiles
 
 # The modules of the core whose formulas and constants are compiled into kernels.

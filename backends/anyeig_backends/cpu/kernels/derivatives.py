@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from anyeig import _broadening, _tie_warning
-from anyeig._functions import divided
+from anyeig._dense import broadening as _broadening
+from anyeig._dense import broadening as _tie_warning
+from anyeig._dense import divided
 from anyeig_backends.cpu.kernels import simd, ties
 from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
 from anyeig_backends.cpu.kernels.groups import (
@@ -100,7 +101,7 @@ def assemble_groups(
     values: Any,
     out: Any,
 ) -> None:
-    """See `anyeig._matrix.assemble`."""
+    """See `anyeig._base.matrix.assemble`."""
     width = lane_count(as_grid(memory, 0))
     for first in range(start, stop, width):
         lines, n, _, _ = begin_group(first, stop, memory, integers, schedule, sizes, v.shape[1])
@@ -132,7 +133,7 @@ def gradients_groups(
     b_bar: Any,
     value_bar: Any,
 ) -> None:
-    """See `anyeig._functions.rules.gradients`."""
+    """See `anyeig._dense.daleckii_krein.gradients`."""
     width = lane_count(as_grid(memory, 0))
     for first in range(start, stop, width):
         lines, n, _, _ = begin_group(first, stop, memory, integers, schedule, sizes, v.shape[1])
@@ -200,7 +201,7 @@ def part_groups(
     new_v: Any,
     links: Any,
 ) -> None:
-    """See `anyeig._ties.part_ties`. `direction` is a stack of one line."""
+    """See `anyeig._dense.ties.part_ties`. `direction` is a stack of one line."""
     for first in range(start, stop, lane_count(as_grid(memory, 0))):
         lines, n, smallest, own = begin_group(
             first, stop, memory, integers, schedule, sizes, v.shape[1]
@@ -252,7 +253,7 @@ def pull_back_groups(
     b_bar: Any,
     flagged: Any,
 ) -> None:
-    """See `anyeig._eigh_rule.pull_back`. `group` numbers the tied groups, if there are any.
+    """See `anyeig._dense.rule.pull_back`. `group` numbers the tied groups, if there are any.
 
     `flagged` gets a 1 for each matrix that needs the portable code or, under a factor, a warning.
     """

@@ -1,4 +1,4 @@
-"""Graded matrices on lanes: the test of `anyeig._grading`, and Jacobi's method.
+"""Graded matrices on lanes: the test of `anyeig._dense.grading`, and Jacobi's method.
 
 Jacobi's rotations keep each eigenvalue of a definite matrix to its own scale, in any order of the
 rows (Demmel and Veselić, 1992). In an indefinite one they can mix a large row into a small one, so
@@ -26,7 +26,7 @@ from anyeig_backends.cpu.kernels.simd import (
     where,
 )
 
-# Small random matrices are graded by chance, too often to leave them all to `anyeig._refine`.
+# Small random matrices are graded by chance, too often to leave them all to `anyeig._dense.refine`.
 LARGEST_BY_JACOBI = 16
 _LARGEST_BY_CHANCE = 4  # up to this order, a random X Xᵀ is too often near singular as well
 _SWEEPS = 30  # LAPACK's limit

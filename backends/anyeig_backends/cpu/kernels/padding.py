@@ -1,4 +1,4 @@
-"""The kernel for `anyeig._padding.coupled_rows`. One pass over memory needs no lanes."""
+"""The kernel for `anyeig._dense.padding.coupled_rows`. One pass over memory needs no lanes."""
 
 from typing import Any
 

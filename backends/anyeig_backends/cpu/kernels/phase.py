@@ -1,6 +1,6 @@
-"""The sign and phase rule of `anyeig._phase`, on lanes."""
+"""The sign and phase rule of `anyeig._dense.phase`, on lanes."""
 
-from anyeig._phase import TIE_RATIO
+from anyeig._dense.phase import TIE_RATIO
 from anyeig_backends.cpu.kernels.compiler import step
 from anyeig_backends.cpu.kernels.simd import (
     Lanes,

@@ -1,4 +1,4 @@
-"""The kernel for `anyeig._solve.solve`: checks, reduction by b, solve, order and signs.
+"""The kernel for `anyeig._dense.solve.solve`: checks, reduction by b, solve, order and signs.
 
 It diagnoses nothing. It flags a matrix that is in any way doubtful, for the portable code.
 """
@@ -113,7 +113,7 @@ def largest_entry(x: Grid, n: int) -> Lanes:
 @step
 def measure_metric(basis: Grid, kind: int, weights: Line, n: int, sizes: Lanes) -> Any:
     """Return the largest bᵢᵢ, which `weights` holds, the least as a fraction of that, and the
-    condition of `anyeig._solve`."""
+    condition of `anyeig._dense.solve`."""
     norm, least = full_like(sizes, 0.0), weights[0]
     for i in range(n):
         least = where(sizes > i, minimum(weights[i], least), least)

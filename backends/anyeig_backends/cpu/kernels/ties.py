@@ -1,10 +1,10 @@
-"""The steps of `anyeig._ties`, a matrix a lane. Entry i of a line of gaps lies below value i."""
+"""The steps of `ties`, a matrix a lane. Entry i of a line of gaps lies below value i."""
 
 from typing import Any
 
 import numpy as np
 
-from anyeig import _ties
+from anyeig._dense import ties as _ties
 from anyeig_backends.cpu.kernels import simd
 from anyeig_backends.cpu.kernels.compiler import inline, step
 from anyeig_backends.cpu.kernels.phase import fix_phase

@@ -1,0 +1,97 @@
+"""Sparse matrices of each library, and the products that `partial_eigh` is made of."""
+
+import contextlib
+import importlib
+from types import ModuleType
+from typing import Any, TypeGuard
+
+from anyeig._base.backend import Array, Backend
+from anyeig._krylov.operators import Coordinates, Product
+from anyeig_backends.cpu import blas, threads
+from anyeig_backends.cpu.host import Host, has_fast_extra
+
+# Importing numba takes about half a second, which smaller problems would never win back.
+_LEAST_SPARSE_ENTRIES = 30_000
+_LEAST_DENSE_ORDER = 1000
+# On two cores, holding BLAS to one thread sped up sparse searches by up to 1.4 times. On many, the
+# products of tall blocks need them all.
+_FEW_CORES = 4
+
+
+def recognise(x: Any) -> Any:
+    """Return a sparse matrix as `Coordinates`, one known by its products as an `Operator`.
+
+    Anything else comes back as it is.
+    """
+    libraries = {kind.__module__.partition(".")[0] for kind in type(x).__mro__}
+    if "torch" in libraries:
+        return _sparse_module("torch").recognise(x)
+    if libraries & {"scipy", "cupyx"}:
+        return _sparse_module("cupy" if "cupyx" in libraries else "numpy").recognise(x)
+    if "dask" in libraries:
+        from anyeig_backends.sparse import chunked
+
+        return chunked.recognise(x)
+    return x
+
+
+def to_dense(backend: Backend, matrix: Coordinates) -> Array:
+    return _sparse_module(backend.name).to_dense(matrix)
+
+
+def merged(backend: Backend, matrix: Coordinates) -> Coordinates:
+    """Add up the entries at each place. The result shares no memory with the argument."""
+    library = _sparse_module(backend.name)
+    return library.recognise(library.compress(matrix))
+
+
+def sparse_product(backend: Backend, matrix: Coordinates) -> Product:
+    library = _sparse_module(backend.name)
+    if backend.is_tracked(matrix.values):
+        return library.differentiable_product(matrix)
+    compressed = library.compress(matrix)
+    if matrix.values.shape[0] >= _LEAST_SPARSE_ENTRIES and _suits_kernel(backend, matrix.values):
+        from anyeig_backends.sparse.host import SparseProduct
+
+        return SparseProduct(backend, compressed.__matmul__, *library.csr_arrays(compressed))
+    return compressed.__matmul__
+
+
+def dense_product(backend: Backend, matrix: Array, is_hermitian: bool) -> Product:
+    if matrix.shape[-1] >= _LEAST_DENSE_ORDER and _suits_kernel(backend, matrix):
+        from anyeig_backends.sparse.host import DenseProduct
+
+        return DenseProduct(backend, matrix, is_hermitian)
+    return lambda x: matrix @ x
+
+
+def threads_for(
+    backend: Backend, dense: Array | None, sparse: Coordinates | None
+) -> contextlib.AbstractContextManager[None]:
+    """Return a context for many products with a stored matrix, with short steps between them.
+
+    BLAS's threads gain little in those steps, and would spin while the kernels need the cores.
+    """
+    if sparse is None:
+        entries, is_held = dense, dense is not None and dense.shape[-1] >= _LEAST_DENSE_ORDER
+    else:
+        entries, is_held = sparse.values, sparse.values.shape[0] >= _LEAST_SPARSE_ENTRIES
+        is_held = is_held and threads.default_thread_count() <= _FEW_CORES
+    if is_held and backend.name == "numpy" and _suits_kernel(backend, entries):
+        return blas.single_threaded()
+    return contextlib.nullcontext()
+
+
+def _suits_kernel(backend: Backend, values: Array) -> TypeGuard[Host]:
+    return (
+        hasattr(backend, "to_numpy")
+        and backend.is_on_host(values)
+        and not backend.is_tracked(values)
+        and backend.xp.isdtype(values.dtype, "real floating")
+        and has_fast_extra()
+    )
+
+
+def _sparse_module(library: str) -> ModuleType:
+    name = "torch_sparse" if library == "torch" else "scipy_sparse"
+    return importlib.import_module(f"{__name__}.{name}")

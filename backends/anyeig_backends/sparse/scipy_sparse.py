@@ -1,0 +1,53 @@
+"""SciPy's sparse matrices and operators, and CuPy's copies of them, which have not run on a GPU."""
+
+from typing import Any
+
+import numpy as np
+
+from anyeig._base.backend import Array
+from anyeig._krylov.operators import Coordinates, Operator
+
+
+def recognise(x: Any) -> Any:
+    if hasattr(x, "tocoo"):
+        entries = x.tocoo()
+        return Coordinates(entries.row, entries.col, entries.data, tuple(x.shape))
+    if not hasattr(x, "matmat"):
+        return x
+    if x.shape[0] != x.shape[1]:
+        raise ValueError(f"a LinearOperator must be square; got shape {x.shape}")
+    if any(kind.__module__.startswith("cupyx") for kind in type(x).__mro__):
+        import cupy as xp
+    else:
+        xp = np
+
+    takes_blocks = True
+
+    def matmat(block: Array) -> Array:
+        nonlocal takes_blocks
+        if takes_blocks:
+            try:
+                return x.matmat(block)
+            except ValueError:  # SciPy passes (n, 1), which a matvec written for eigsh may refuse
+                takes_blocks = False
+        return xp.stack([x.matvec(xp.ascontiguousarray(v)) for v in block.T], axis=1)
+
+    return Operator(matmat, x.shape[0], like=xp.zeros((), dtype=x.dtype))
+
+
+def compress(matrix: Coordinates) -> Any:
+    if isinstance(matrix.values, np.ndarray):
+        from scipy.sparse import coo_matrix
+    else:
+        from cupyx.scipy.sparse import coo_matrix
+    # The copy keeps the summing of duplicates away from the caller's arrays.
+    places = (matrix.rows, matrix.columns)
+    return coo_matrix((matrix.values, places), shape=matrix.shape, copy=True).tocsr()
+
+
+def to_dense(matrix: Coordinates) -> Array:
+    return compress(matrix).toarray()
+
+
+def csr_arrays(compressed: Any) -> tuple[Array, Array, Array]:
+    return compressed.indptr, compressed.indices, compressed.data

@@ -1,0 +1,49 @@
+"""torch's sparse layouts."""
+
+import warnings
+
+import torch
+
+from anyeig._base.backend import Array
+from anyeig._krylov.operators import Coordinates, Product
+
+
+def recognise(x: torch.Tensor) -> torch.Tensor | Coordinates:
+    if x.layout == torch.strided:
+        return x
+    if x.ndim != 2 or x.dense_dim():
+        raise ValueError(f"a sparse tensor must have two sparse axes; got shape {tuple(x.shape)}")
+    if x.layout == torch.sparse_csr:
+        # Its values are differentiable as they are, and not through a conversion.
+        rows = torch.repeat_interleave(x.crow_indices().diff().long())
+        return Coordinates(rows, x.col_indices().long(), x.values(), tuple(x.shape))
+    x = x.to_sparse_coo().coalesce()
+    rows, columns = x.indices()
+    return Coordinates(rows, columns, x.values(), tuple(x.shape))
+
+
+def compress(matrix: Coordinates) -> torch.Tensor:
+    places, values = torch.stack([matrix.rows, matrix.columns]), matrix.values.resolve_conj()
+    entries = torch.sparse_coo_tensor(places, values, matrix.shape, check_invariants=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return entries.coalesce().to_sparse_csr()
+
+
+def differentiable_product(matrix: Coordinates) -> Product:
+    """Multiply entry by entry: the backward pass of torch's own product is dense."""
+
+    def product(x: Array) -> Array:
+        terms = matrix.values[:, None] * x[matrix.columns]
+        return torch.zeros_like(x).index_add(0, matrix.rows, terms)
+
+    return product
+
+
+def to_dense(matrix: Coordinates) -> Array:
+    zeros = matrix.values.new_zeros(matrix.shape)
+    return zeros.index_put((matrix.rows, matrix.columns), matrix.values, accumulate=True)
+
+
+def csr_arrays(compressed: torch.Tensor) -> tuple[Array, Array, Array]:
+    return compressed.crow_indices(), compressed.col_indices(), compressed.values()

@@ -1,0 +1,85 @@
+"""Which adapter serves which array type. `anyeig/__init__.py` hands this module to the core.
+
+An adapter loads on first use, by an import statement: torch.compile cannot trace importlib.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anyeig.extend import Backend
+
+
+def default() -> "Backend":
+    from anyeig_backends.numpy import BACKEND
+
+    return BACKEND
+
+
+def _torch() -> "Backend":
+    from anyeig_backends.torch import BACKEND
+
+    return BACKEND
+
+
+def _cupy() -> "Backend":
+    from anyeig_backends.cupy import BACKEND
+
+    return BACKEND
+
+
+def _jax() -> "Backend":
+    from anyeig_backends.jax import BACKEND
+
+    return BACKEND
+
+
+def _dask() -> "Backend":
+    from anyeig_backends.dask import BACKEND
+
+    return BACKEND
+
+
+def sparse() -> Any:
+    from anyeig_backends import sparse
+
+    return sparse
+
+
+_ADAPTERS = {
+    "numpy": default,
+    "torch": _torch,
+    "cupy": _cupy,
+    "jax": _jax,
+    "jaxlib": _jax,
+    "dask": _dask,
+}
+_DISCOVERED: dict[type, "Backend"] = {}
+
+
+def adapter(x: object) -> "Backend":
+    for kind in type(x).__mro__:
+        library = kind.__module__.partition(".")[0]
+        if library in _ADAPTERS:
+            return _ADAPTERS[library]()
+    if type(x) not in _DISCOVERED:
+        _DISCOVERED[type(x)] = _discover(x)
+    return _DISCOVERED[type(x)]
+
+
+def _discover(x: object) -> "Backend":
+    from importlib.metadata import entry_points
+
+    from array_api_compat import array_namespace, is_array_api_obj
+
+    from anyeig_backends.generic import GenericBackend
+
+    library = type(x).__module__.partition(".")[0]
+    for entry in entry_points(group="anyeig.backends", name=library):
+        return entry.load()
+    if not is_array_api_obj(x):
+        remedy = ".toarray()" if hasattr(x, "toarray") else "numpy.asarray"
+        raise TypeError(
+            f"expected a dense array or a nested list, got {type(x).__module__}."
+            f"{type(x).__name__}. Convert it first, for example with {remedy}."
+        )
+    return GenericBackend(array_namespace(x))

@@ -1,0 +1,1 @@
+"""What every solver stands on: the protocol of a backend, operands, and errors."""

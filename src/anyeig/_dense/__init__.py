@@ -1,0 +1,1 @@
+"""All eigenpairs of dense matrices, and their derivatives."""

@@ -1,0 +1,127 @@
+"""All eigenpairs of dense matrices."""
+
+from typing import Any, Generic, NamedTuple
+
+from anyeig._base.backend import Array, ArrayT, Nested
+from anyeig._base.delegate import delegated
+from anyeig._base.inputs import batch_shape
+from anyeig._dense.metric import Metric
+from anyeig._dense.problem import Problem, pose
+
+
+class EighResult(NamedTuple, Generic[ArrayT]):
+    """Eigenvalues in ascending order, and the eigenvectors as columns."""
+
+    eigenvalues: ArrayT
+    eigenvectors: ArrayT
+
+
+class Route(NamedTuple):
+    """How a problem would be solved, and why."""
+
+    backend: str
+    route: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.backend}, {self.route}: {self.reason}"
+
+
+@delegated
+def eigh(
+    a: ArrayT | Nested,
+    b: Array | Metric | None = None,
+    *,
+    mask: Array | None = None,
+    scheme: str = "chol",
+    broadening: str | None = "cond",
+    factor: Array | float | None = None,
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> EighResult[ArrayT]:
+    """Solve A z = λ z, or A z = λ B z, for stacks of Hermitian matrices.
+
+    Parameters
+    ----------
+    a : array, shape (..., n, n)
+        Real symmetric or complex Hermitian, with both triangles filled.
+    b : array or Metric, shape (..., n, n), optional
+        Positive definite. The batch axes of `a`, `b` and `mask` broadcast.
+    mask : bool array, shape (..., n), optional
+        True for real rows; the other rows and columns are padding, and are never read.
+    scheme : {"chol", "lowd", "stable"}
+        Reduce by Cholesky's factor of `b`, or by Löwdin's b^(1/2). A `Metric` brings its own.
+        Either turns to a slower, stable method for a matrix that is graded, or whose `b` is
+        ill-conditioned. Where that cannot be seen (the CUDA kernel with `on_error="nan"`) the
+        matrix gets NaN, unless the scheme is "stable", which always runs that method too.
+    broadening : {"cond", "lorn", "split", None}
+        With a `factor`, the formula that stands in for 1/gap in derivatives. Without one, the
+        first three share one rule, which is right at ties or refuses. None divides by every gap.
+    factor : float or 0-d array, optional
+        The absolute ε of the broadening.
+    on_error : {"raise", "nan"}
+        With "nan", and always under a trace, a matrix that fails gets NaN and the others
+        are untouched.
+    symmetrize : bool
+        Accept any square matrix, and solve its Hermitian part.
+
+    Returns
+    -------
+    eigenvalues : array, shape (..., n)
+        Ascending, followed by a 0 for each row of padding.
+    eigenvectors : array, shape (..., n, n)
+        Columns, with Vᴴ B V = I. The first of the largest entries of each is real and positive.
+
+    Raises
+    ------
+    LinAlgError
+        If a matrix is not finite or not Hermitian, `b` is not positive definite, or the solve
+        does not converge.
+
+    Examples
+    --------
+    >>> import anyeig
+    >>> anyeig.eigh([[2, 1], [1, 2]]).eigenvalues
+    array([1., 3.])
+    """
+    problem = pose(a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize)
+    return decompose(problem, broadening, factor)
+
+
+def decompose(problem: Problem, broadening: str | None, factor: Any) -> EighResult:
+    """Solve a checked problem."""
+    rule = problem.rule(broadening, moves=problem.backend.is_tracked(problem.a, problem.b))
+    w, v, *_ = problem.solve(rule, problem.inputs(factor))
+    return EighResult(w, problem.leave_frame(v))
+
+
+@delegated
+def eigvalsh(
+    a: ArrayT | Nested,
+    b: Array | Metric | None = None,
+    *,
+    mask: Array | None = None,
+    scheme: str = "chol",
+    on_error: str = "raise",
+    symmetrize: bool = False,
+) -> ArrayT:
+    """Return the eigenvalues of `eigh`, which describes the parameters, without the vectors."""
+    problem = pose(a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize)
+    is_tracked = problem.backend.is_tracked(problem.a, problem.b)
+    rule = problem.rule(moves=is_tracked)._replace(vectors=is_tracked)
+    return problem.solve(rule, problem.inputs())[0]
+
+
+def explain(a: Array, b: Array | Metric | None = None) -> Route:
+    """Tell which route `eigh(a, b)` would take, and why, without solving anything.
+
+    Returns
+    -------
+    Route
+        `.route` is "kernel" (the batched CPU kernel), "lapack", "cuda" (the opt-in GPU kernel)
+        or "linalg" (the library's own routine). It depends on shape and device, never on values.
+    """
+    problem = pose(a, b)
+    batch = batch_shape(a=problem.batches[0], b=problem.batches[1])
+    route, reason = problem.backend.route((*batch, *problem.a.shape[-2:]), problem.a)
+    return Route(problem.backend.name, route, reason)

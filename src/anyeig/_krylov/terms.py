@@ -1,0 +1,142 @@
+"""A matrix as the sum of a dense part, a sparse part and any number of operators."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from anyeig._base.backend import Array, Backend, device, products
+from anyeig._base.matrix import adjoint, diagonal, total, widest_dtype
+from anyeig._krylov.operators import Coordinates, Product
+
+# A dense matrix is read once for half a cache line of each row of a block.
+_PANEL_BITS = 256
+# A sparse or small one costs less to read than the basis does. At n = 500, 4 columns took less CPU
+# time than 2 or 8 on a Wigner matrix, and as little on a covariance matrix.
+_CACHED_ORDER, _NARROW_BLOCK_SIZE = 1000, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """One matrix, or a stack if the dense part has batch axes. Parts have the dtype of `like`."""
+
+    backend: Backend
+    n: int
+    like: Array
+    dense: Array | None = None
+    sparse: Coordinates | None = None
+    operators: tuple[Product, ...] = ()
+    operator_block_size: int = 1
+    is_hermitian: bool = False  # known to be, so that one triangle tells all
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return () if self.dense is None else tuple(self.dense.shape[:-2])
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.dense is None and not self.operators
+
+    @property
+    def block_size(self) -> int:
+        """How many columns are multiplied for about the price of one."""
+        if self.operators:
+            return self.operator_block_size
+        if self.dense is None or self.n < _CACHED_ORDER:
+            return _NARROW_BLOCK_SIZE
+        return _PANEL_BITS // self.backend.xp.finfo(self.like.dtype).bits
+
+    @functools.cached_property
+    def product(self) -> Product:
+        """The function x → A x of a single matrix."""
+        parts = list(self.operators)
+        if self.dense is not None:
+            parts.append(products().dense_product(self.backend, self.dense, self.is_hermitian))
+        if self.sparse is not None:
+            parts.append(products().sparse_product(self.backend, self.sparse))
+        if not parts:
+            return self.backend.xp.zeros_like
+        return parts[0] if len(parts) == 1 else lambda x: total(*(part(x) for part in parts))
+
+    def to_dense(self) -> Array:
+        parts = [self.dense]
+        if self.sparse is not None:
+            parts.append(products().to_dense(self.backend, self.sparse))
+        if self.operators:
+            eye = self.backend.xp.eye(self.n, dtype=self.like.dtype, device=device(self.like))
+            parts += [operator(eye) for operator in self.operators]
+        return total(*parts)
+
+    def densified(self) -> "Terms":
+        return Terms(self.backend, self.n, self.like, self.to_dense())
+
+    def row_sums(self) -> Array:
+        ones = self.backend.xp.ones((self.n, 1), dtype=self.like.dtype, device=device(self.like))
+        return self.product(ones)
+
+    def diagonal(self) -> Array | None:
+        """Return the diagonal as a real column, unless an operator hides it."""
+        if self.operators:
+            return None
+        xp = self.backend.xp
+        parts = [] if self.dense is None else [diagonal(xp, self.dense)[:, None]]
+        if self.sparse is not None:
+            on_diagonal = xp.astype(self.sparse.rows == self.sparse.columns, self.like.dtype)
+            only = self.sparse._replace(values=self.sparse.values * on_diagonal)
+            parts.append(xp.real(replace(self, dense=None, sparse=only).row_sums()))
+        return total(*parts)
+
+    def at(self, index: tuple[int, ...]) -> "Terms":
+        """Return one matrix of a batch to which this stack broadcasts."""
+        return replace(self, dense=entry_at(self.dense, index)) if self.batch else self
+
+    def map(self, f: Callable[[Array], Array]) -> "Terms":
+        """Apply a linear elementwise function, such as a scaling or a cast, to the matrix."""
+        return Terms(
+            self.backend,
+            self.n,
+            f(self.like),
+            None if self.dense is None else f(self.dense),
+            None if self.sparse is None else self.sparse._replace(values=f(self.sparse.values)),
+            tuple(_composed(f, operator) for operator in self.operators),
+            self.operator_block_size,
+            self.is_hermitian,
+        )
+
+    def widened(self) -> "Terms":
+        """Return the matrix in the widest precision of its device, unless an operator forbids."""
+        xp = self.backend.xp
+        dtype = widest_dtype(xp, self.like)
+        is_fixed = self.operators or dtype == self.like.dtype
+        return self if is_fixed else self.map(lambda x: xp.astype(x, dtype))
+
+    def plus(self, other: "Terms") -> "Terms":
+        """Add the stored parts of another matrix. Sparse entries at one place become one."""
+        sparse = self.sparse or other.sparse
+        if self.sparse and other.sparse:
+            sparse = self.sparse.plus(self.backend.xp, other.sparse)
+        if other.sparse and sparse:
+            sparse = products().merged(self.backend, sparse)
+        return replace(self, dense=total(self.dense, other.dense), sparse=sparse)
+
+    def symmetrized(self, sign: int = 1) -> "Terms":
+        """Replace the stored parts by their Hermitian part, or with sign −1 their skew part."""
+        xp, half = self.backend.xp, replace(self, operators=()).map(lambda x: x / 2)
+        other = half.map(lambda x: sign * x)
+        dense = None if half.dense is None else half.dense + adjoint(xp, other.dense)
+        sparse = half.sparse and other.sparse and half.sparse.plus(xp, other.sparse.adjoint(xp))
+        return replace(self, dense=dense, sparse=sparse)
+
+
+def entry_at(x: Array, index: tuple[int, ...]) -> Array:
+    """Return the matrix of a stack that broadcasts to a batch index."""
+    return x[(*own_index(tuple(x.shape[:-2]), index), ...)]
+
+
+def own_index(batch: tuple[int, ...], index: tuple[int, ...]) -> tuple[int, ...]:
+    trailing = index[len(index) - len(batch) :]
+    return tuple(min(i, size - 1) for i, size in zip(trailing, batch, strict=True))
+
+
+def _composed(f: Callable[[Any], Any], operator: Product) -> Product:
+    return lambda x: f(operator(x))
