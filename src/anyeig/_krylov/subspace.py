@@ -7,10 +7,10 @@ from anyeig._base.errors import LinAlgError
 from anyeig._base.matrix import adjoint, diagonal, epsilon, hermitian_part, pairs
 from anyeig._base.random import Generator
 from anyeig._krylov.columns import dots, draw, inner, nonzero, zeros
+from anyeig._krylov.goal import Goal, Ritz
 from anyeig._krylov.operators import Product
 from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.vetting import fault
-from anyeig._krylov.goal import Goal, Ritz
 
 # Two passes suffice unless the first met pure rounding noise.
 _MAX_PASSES = 4

@@ -10,9 +10,9 @@ from typing import Any
 
 from anyeig._base.backend import Array
 from anyeig._base.matrix import indices, select
+from anyeig._krylov.goal import Goal, Ritz
 from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.subspace import full_basis, rayleigh_ritz
-from anyeig._krylov.goal import Goal, Ritz
 from anyeig._partial.polynomial import LEAST_SINGLE_GAP, Band, Filter, Polynomials
 from anyeig._partial.spectrum import STEPS, survey
 

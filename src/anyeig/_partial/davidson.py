@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from anyeig._base.backend import Array
 from anyeig._base.matrix import adjoint, to_basis
 from anyeig._krylov.columns import inner, unit, zeros
+from anyeig._krylov.goal import Goal, Ritz
 from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.subspace import (
     Basis,
@@ -19,7 +20,6 @@ from anyeig._krylov.subspace import (
     small_eigh,
     with_products,
 )
-from anyeig._krylov.goal import Goal, Ritz
 
 # The size of the basis before and after a restart, in blocks. On Laplacians and random matrices
 # twice as much saves under a tenth of the products.

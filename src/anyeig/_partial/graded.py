@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from anyeig._base.backend import Array
 from anyeig._base.matrix import indices, select
 from anyeig._krylov.columns import dots, nonzero, safe_norms
-from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.goal import ROUNDING_FLOOR, ZERO, Goal, Ritz, resolution
+from anyeig._krylov.pencil import Pencil
 
 # Rows this much larger than those on which a vector lives are solved for, given the others.
 _STIFF = 1e3

@@ -16,8 +16,8 @@ from anyeig._dense import ties as _ties
 from anyeig._dense.phase import pull_phase, push_phase
 from anyeig._dense.rule import inverted, settled_change
 from anyeig._krylov.columns import dots, nonzero, norms, project_out, safe_norms
-from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.goal import Patience
+from anyeig._krylov.pencil import Pencil
 
 _GRACE_STEPS = 2000
 

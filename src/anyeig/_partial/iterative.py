@@ -10,12 +10,12 @@ from anyeig._base.matrix import total
 from anyeig._base.random import generator
 from anyeig._dense.phase import fix_phase
 from anyeig._krylov.columns import draw, norms, unit
+from anyeig._krylov.goal import Goal
 from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.terms import Terms
 from anyeig._krylov.vetting import Vetted, fault, vet
 from anyeig._partial.costs import budget
 from anyeig._partial.definite import check_definite
-from anyeig._krylov.goal import Goal
 from anyeig._partial.implicit import ImplicitRule
 from anyeig._partial.operands import Operands, gather
 from anyeig._partial.options import Request

@@ -12,9 +12,9 @@ from typing import Any
 
 from anyeig._base.backend import Array
 from anyeig._krylov.columns import dots, norms, project_out, unit, zeros
+from anyeig._krylov.goal import Goal, Patience, Ritz
 from anyeig._krylov.operators import Product
 from anyeig._krylov.pencil import Pencil
-from anyeig._krylov.goal import Goal, Patience, Ritz
 
 _NORM_STEPS = 12  # bring ‖A x‖ within about a quarter of ‖A‖, from below
 _SHIFT = 1.5  # times that estimate, so that the other end of the spectrum cannot lead

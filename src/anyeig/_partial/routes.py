@@ -8,9 +8,9 @@ from anyeig._base.backend import Array
 from anyeig._base.errors import LinAlgError
 from anyeig._base.matrix import real
 from anyeig._krylov.columns import safe_norms
+from anyeig._krylov.goal import Goal, Ritz
 from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.terms import Terms
-from anyeig._krylov.goal import Goal, Ritz
 from anyeig._partial.graded import Grading
 from anyeig._partial.perturbed_leader import follow_leaders
 from anyeig._partial.rows import balanced_sizes

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 
 from anyeig._base.backend import Array
 from anyeig._krylov.columns import inner, squared_norm
+from anyeig._krylov.goal import Goal, Patience, Ritz
 from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.subspace import full_basis
 from anyeig._krylov.terms import Terms
 from anyeig._partial.chebyshev import chebyshev_steps
 from anyeig._partial.davidson import davidson_steps
-from anyeig._krylov.goal import Goal, Patience, Ritz
 from anyeig._partial.lanczos import basis_sizes, lanczos_steps, may_lack_copies
 
 # Steps of a whole block before a flat residual counts as a stall. Those of a sparse filter are

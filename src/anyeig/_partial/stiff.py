@@ -12,13 +12,13 @@ from dataclasses import replace
 from anyeig._base.backend import Array
 from anyeig._base.matrix import identity, indices, largest_entry
 from anyeig._krylov.columns import inner, nonzero, project_out, safe_norms, unit
+from anyeig._krylov.goal import ROUNDING_FLOOR, Goal, Ritz
 from anyeig._krylov.levels import ritz_by_levels
 from anyeig._krylov.operators import Coordinates, Product
 from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.subspace import full_basis, orthonormalize, polished
 from anyeig._krylov.terms import Terms
 from anyeig._partial.conjugate import conjugate_gradients
-from anyeig._krylov.goal import ROUNDING_FLOOR, Goal, Ritz
 from anyeig._partial.graded import Grading
 from anyeig._partial.polynomial import LEAST_SINGLE_GAP, Band, Filter, Polynomials
 from anyeig._partial.spectrum import survey

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from anyeig._base.backend import Array
 from anyeig._base.matrix import select
 from anyeig._krylov.columns import dots, norms, unit
+from anyeig._krylov.goal import ZERO, Goal, resolution
 from anyeig._krylov.pencil import Pencil
 from anyeig._krylov.vetting import Vetted
-from anyeig._krylov.goal import ZERO, Goal, resolution
 from anyeig._partial.routes import Found
 from anyeig._partial.rows import even_spread, is_uneven, probed_sizes, row_norms
 

@@ -141,7 +141,7 @@ def fit_noise(
     """
     check_choice("structure", structure, Literal["full", "diagonal"])
     max_iterations = check_count("max_iterations", max_iterations, 1)
-    check_choice("multistart", multistart, (None, True, False))
+    check_choice("multistart", multistart, Literal[None, True, False])
     if tol is not None and not tol > 0:
         raise ValueError(f"tol must be positive; got {tol!r}")
     backend, (result, shortfall) = with_model(
