@@ -1,15 +1,14 @@
 """The CuPy adapter. It has not run on a GPU."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import array_api_compat.cupy
 import cupy
 import cupyx
 
-from anyeig._base.backend import Array
-from anyeig._base.matrix import identity
+from anyeig.extend import Array
 from anyeig_backends import cuda
 from anyeig_backends.cuda import audit
 from anyeig_backends.generic import GenericBackend
@@ -71,7 +70,7 @@ class CupyBackend(GenericBackend):
     def invert_upper(self, u: Array) -> Array:
         from cupyx.scipy.linalg import solve_triangular  # importing it loads cuBLAS
 
-        return solve_triangular(u, xp.broadcast_to(identity(xp, u), u.shape))
+        return solve_triangular(u, xp.broadcast_to(xp.eye(u.shape[-1], dtype=u.dtype), u.shape))
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         return _GPU.accelerate(primitive, *arrays, **options)
@@ -88,6 +87,9 @@ class CupyBackend(GenericBackend):
                 "Make the call inside `with array.device:`."
             )
         return x
+
+    def signature(self, x: Array) -> Hashable | None:
+        return x.dtype, x.shape, x.device.id, cupy.cuda.runtime.getDevice()
 
     def is_readable(self, x: Array) -> bool:
         return True

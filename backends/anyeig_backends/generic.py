@@ -1,16 +1,15 @@
 """The adapter for any array API library, and the base of all the others."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 from array_api_compat import is_lazy_array
 
-from anyeig._base.backend import Array, Arrays, Rule
-from anyeig._base.matrix import conj, indices, real, select
+from anyeig.extend import Array, Arrays, Rule, cholesky_by_columns
 
-_BLIND_STEPS = 4  # as levels of `anyeig._dense.refine`, these span a spectrum of 1/eps
+_BLIND_STEPS = 4  # as levels of the stable solve, these span a spectrum of 1/eps
 
 
 class GenericBackend:
@@ -53,7 +52,7 @@ class GenericBackend:
         except self.convergence_error():
             if a.ndim == 2:
                 nan = xp.full_like(a, xp.nan)
-                return real(xp, nan[0, :]), nan if vectors else None
+                return xp.abs(nan[0, :]), nan if vectors else None
         w, v = zip(*(self.library_eigh(x, vectors=vectors) for x in xp.unstack(a)), strict=True)
         return xp.stack(w), xp.stack(v) if vectors else None
 
@@ -65,7 +64,7 @@ class GenericBackend:
         try:
             return self.xp.linalg.cholesky(b)
         except self.convergence_error():
-            return _cholesky_by_columns(self.xp, b)
+            return cholesky_by_columns(self.xp, b)
 
     def invert_upper(self, u: Array) -> Array:
         # Row pivoting never moves a row of an upper triangle, so this is back substitution.
@@ -96,6 +95,9 @@ class GenericBackend:
     def asarray(self, x: Array) -> Array:
         return x
 
+    def signature(self, x: Array) -> Hashable | None:
+        return None
+
     def is_readable(self, x: Array) -> bool:
         return not is_lazy_array(x)
 
@@ -111,17 +113,3 @@ class GenericBackend:
         except (MemoryError, ValueError):
             return False
         return True
-
-
-def _cholesky_by_columns(xp: Any, b: Array) -> Array:
-    """Factorise a whole stack without raising: a pivot that is not positive gives NaN."""
-    columns: list[Array] = []
-    for k in range(b.shape[-1]):
-        column = b[..., k : k + 1]
-        if columns:
-            done = xp.concat(columns, axis=-1)
-            column = column - done @ conj(xp, done[..., k, :, None])
-        pivot = real(xp, column[..., k : k + 1, :])
-        column = column / xp.sqrt(select(xp, pivot > 0, pivot, xp.nan))
-        columns.append(select(xp, indices(xp, b)[:, None] >= k, column))
-    return xp.concat(columns, axis=-1)

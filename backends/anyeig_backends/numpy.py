@@ -1,29 +1,34 @@
 """The NumPy adapter."""
 
-import inspect
+import functools
+import types
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import array_api_compat.numpy as xp
+import array_api_compat.numpy
 import numpy as np
 
-from anyeig._base.backend import Array
-from anyeig._dense.eigh import EighResult, eigh, eigvalsh
-from anyeig._dense.symmetry import asymmetry_tolerance
+from anyeig.extend import DECLARATIONS, Array, EighResult
 from anyeig_backends import cpu
 from anyeig_backends.cpu import direct, routes
 from anyeig_backends.generic import GenericBackend
+
+# NumPy wraps each reduction in layers of Python, which cost more than a small array does.
+xp: Any = types.ModuleType("anyeig_backends.numpy.xp")
+vars(xp).update(vars(array_api_compat.numpy))
+xp.sum, xp.max, xp.min, xp.any, xp.all = (
+    functools.partial(ufunc.reduce, axis=None)
+    for ufunc in (np.add, np.maximum, np.minimum, np.logical_or, np.logical_and)
+)
 
 # How many calls like this one a scheduler may be running at once. They share the cores.
 CONCURRENT_CALLS = ContextVar("concurrent_calls", default=1)
 
 _PLAIN = {
-    inspect.unwrap(function): {
-        "vectors": function is eigh,
-        "tolerance": asymmetry_tolerance(0, False),
-    }
-    for function in (eigh, eigvalsh)
+    function: direct.Options(function.__name__ == "eigh", 0.0)
+    for function in DECLARATIONS
+    if function.__name__ in ("eigh", "eigvalsh")
 }
 SOLVED_AS_GIVEN = frozenset(map(np.dtype, "fdFD"))
 
@@ -53,7 +58,7 @@ class NumpyBackend(GenericBackend):
         return self.library_eigh(a, vectors=vectors)
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
-        return cpu.accelerate(self, primitive, arrays, options)
+        return cpu.KERNELS[primitive](self, *arrays, **options)
 
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
         return cpu.route(shape)
@@ -69,15 +74,17 @@ class NumpyBackend(GenericBackend):
             x = np.asarray(x)
         return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
+    def signature(self, x: Array) -> Any:
+        if type(x) is np.ndarray:
+            return x.dtype, x.shape
+        return type(x) if isinstance(x, np.number) else None
+
     def is_readable(self, x: Array) -> bool:
         return True
 
     is_on_host = is_readable
 
-    def to_numpy(self, x: Array) -> Array:
-        return x
-
-    from_numpy = to_numpy
+    to_numpy = from_numpy = staticmethod(np.asarray)
 
     def team(self) -> cpu.Team:
         return cpu.Team(max(1, cpu.default_thread_count() // CONCURRENT_CALLS.get()))

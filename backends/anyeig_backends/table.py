@@ -3,7 +3,11 @@
 An adapter loads on first use, by an import statement: torch.compile cannot trace importlib.
 """
 
+import operator
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     from anyeig.extend import Backend
@@ -52,6 +56,11 @@ _ADAPTERS = {
     "jax": _jax,
     "jaxlib": _jax,
     "dask": _dask,
+}
+SIGNATURES: dict[type, Callable[[Any], Hashable]] = {
+    np.ndarray: operator.attrgetter("dtype", "shape"),
+    int: type,
+    float: type,
 }
 _DISCOVERED: dict[type, "Backend"] = {}
 

@@ -1,31 +1,65 @@
 """The interface for adapters: all that they import from anyeig. See docs/adapters.md."""
 
 from anyeig._base.backend import Array, Arrays, Backend, Rule, default_backend, device, unrecorded
-from anyeig._base.errors import Status, blank
-from anyeig._base.matrix import epsilon
+from anyeig._base.declaration import DECLARATIONS
+from anyeig._base.errors import LinAlgError, Status, blank
+from anyeig._base.inputs import as_direction, batch_shape, sum_to_batch
+from anyeig._base.matrix import assemble, cholesky_by_columns, epsilon
 from anyeig._dense import broadening, divided, phase, ties
+from anyeig._dense.daleckii_krein import gradients
+from anyeig._dense.eigh import EighResult
+from anyeig._dense.grading import is_graded
+from anyeig._dense.metric import FactorRule, Metric
+from anyeig._dense.padding import coupled_rows
+from anyeig._dense.refine import refine
+from anyeig._dense.rule import EighRule, pull_back
 from anyeig._dense.solve import Limits, solve
+from anyeig._dense.symmetry import clean
+from anyeig._functions.fermi import FermiLevelRule, fermi_shift
+from anyeig._functions.filling import fill_levels
+from anyeig._functions.levels import level_widths
 from anyeig._krylov.operators import Coordinates, Operator, Product, Recurrence
 
 __all__ = [
+    "DECLARATIONS",
     "Array",
     "Arrays",
     "Backend",
     "Coordinates",
+    "EighResult",
+    "EighRule",
+    "FactorRule",
+    "FermiLevelRule",
     "Limits",
+    "LinAlgError",
+    "Metric",
     "Operator",
     "Product",
     "Recurrence",
     "Rule",
     "Status",
+    "as_direction",
+    "assemble",
+    "batch_shape",
     "blank",
     "broadening",
+    "cholesky_by_columns",
+    "clean",
+    "coupled_rows",
     "default_backend",
     "device",
     "divided",
     "epsilon",
+    "fermi_shift",
+    "fill_levels",
+    "gradients",
+    "is_graded",
+    "level_widths",
     "phase",
+    "pull_back",
+    "refine",
     "solve",
+    "sum_to_batch",
     "ties",
     "unrecorded",
 ]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anyeig_backends.cpu import threads
-from anyeig_backends.cpu.pool import pool
+from anyeig_backends.cpu.threads import pool
 
 _lock = threading.Lock()
 _users = 0

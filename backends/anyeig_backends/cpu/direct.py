@@ -5,17 +5,12 @@ Like the kernel it diagnoses nothing, and leaves whatever is doubtful to the por
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyeig._base.backend import default_backend
-from anyeig._base.errors import Status
-from anyeig._base.matrix import epsilon, hermitian_part, to_basis
-from anyeig._dense import solve as portable
-from anyeig._dense.grading import grading_limit, is_graded, spread_limit
-from anyeig._dense.phase import TIE_RATIO
-from anyeig._dense.symmetry import clean
+from anyeig import extend
+from anyeig.extend import Limits, Status, clean, default_backend, is_graded, phase
 from anyeig_backends.cpu import blas, routes
 from anyeig_backends.cpu.host import NDArray
 from anyeig_backends.cpu.threads import Team
@@ -23,8 +18,16 @@ from anyeig_backends.cpu.threads import Team
 _ALONE = Team()
 # By the bytes of a result and of the arithmetic. NumPy solves in double, whatever it is given.
 _EPS = {4: 2.0**-23, 8: 2.0**-52}
-_SPREAD_LIMITS = {(i, j): spread_limit(_EPS[i], _EPS[j]) for i in _EPS for j in _EPS}
+_LIMITS = {(i, j): Limits.of(_EPS[i], 1, _EPS[j]) for i in _EPS for j in _EPS}
 _FEW = 24  # numbers that Python's own min and max search faster than NumPy's
+
+
+class Options(NamedTuple):
+    """Those of the primitive `solve`."""
+
+    vectors: bool
+    tolerance: float | None
+    triangular: bool = False
 
 
 class _DoubtError(np.linalg.LinAlgError):
@@ -32,7 +35,7 @@ class _DoubtError(np.linalg.LinAlgError):
 
 
 def solve(
-    a: NDArray, b: Any, basis: Any, options: dict[str, Any], team: Team = _ALONE
+    a: NDArray, b: Any, basis: Any, options: Options, team: Team = _ALONE
 ) -> tuple[NDArray, Any, NDArray]:
     """Solve flat stacks without padding. Return the values, the vectors as rows, and the status.
 
@@ -43,19 +46,19 @@ def solve(
         sound_b = b if b is None or basis is not None else _hermitian(b, options)
         if routes.takes_steps(a.shape[-1]):
             w, rows, basis_rows = _by_steps(sound_a, sound_b, basis, options, team)
-            limit = _SPREAD_LIMITS[w.itemsize, w.itemsize]
+            limits = _LIMITS[w.itemsize, w.itemsize]
         else:
             w, rows, basis_rows = _by_numpy(sound_a, sound_b, basis, options)
-            limit = _SPREAD_LIMITS[w.itemsize, 8 if b is None else w.itemsize]
+            limits = _LIMITS[w.itemsize, 8 if b is None else w.itemsize]
         smallest, radius = _extremes(w)
         if b is not None:
-            _check_growth(a, b, basis_rows, w, basis is None or options["triangular"])
+            _check_growth(a, b, basis_rows, w, basis is None or options.triangular)
         status = np.zeros(len(a), np.int8)
-        if smallest * limit < radius and _may_be_graded(a, b, radius):
+        if smallest * limits.spread < radius and _may_be_graded(a, b, radius / limits.grading):
             status[is_graded(default_backend(), sound_a, b, None, w)] = Status.ILL_CONDITIONED
         return w, rows, status
     except np.linalg.LinAlgError:
-        w, v, status = portable.solve(default_backend(), a, b, basis, None, **options)
+        w, v, status = extend.solve(default_backend(), a, b, basis, None, **options._asdict())
         return w, None if v is None else v.swapaxes(-1, -2), status
 
 
@@ -78,27 +81,27 @@ def _may_be_graded(a: NDArray, b: Any, radius: float) -> bool:
     entries = a.diagonal(0, -2, -1)
     least, _ = _extremes(entries if b is None else entries / b.diagonal(0, -2, -1))
     bound = radius if b is None else radius * a.shape[-1]  # on the largest entry
-    return least * grading_limit(epsilon(np, a)) < bound
+    return least < bound
 
 
-def _hermitian(x: NDArray, options: dict[str, Any]) -> NDArray:
+def _hermitian(x: NDArray, options: Options) -> NDArray:
     if not np.count_nonzero(x != x.swapaxes(-1, -2).conj()):
         return x
-    x, status = clean(default_backend(), x, None, options["tolerance"])
+    x, status = clean(default_backend(), x, None, options.tolerance)
     if status.any():
         raise _DoubtError
     return x
 
 
-def _by_numpy(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[NDArray, Any, Any]:
+def _by_numpy(a: NDArray, b: Any, basis: Any, options: Options) -> tuple[NDArray, Any, Any]:
     if b is not None:
         if basis is None:
             basis = np.linalg.inv(np.linalg.cholesky(b).swapaxes(-1, -2).conj())
-        xp = default_backend().xp
-        a = hermitian_part(xp, to_basis(xp, basis, a))
+        a = basis.swapaxes(-1, -2).conj() @ a @ basis
+        a += (a.swapaxes(-1, -2).conj() - a) / 2
         if not np.isfinite(a).all():
             raise _DoubtError
-    if not options["vectors"]:
+    if not options.vectors:
         return np.linalg.eigvalsh(a), None, basis
     w, v = np.linalg.eigh(a)
     rows = np.ascontiguousarray((v if b is None else basis @ v).swapaxes(-1, -2))
@@ -107,11 +110,11 @@ def _by_numpy(a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> tuple[
 
 
 def _by_steps(
-    a: NDArray, b: Any, basis: Any, options: dict[str, Any], team: Team
+    a: NDArray, b: Any, basis: Any, options: Options, team: Team
 ) -> tuple[NDArray, Any, Any]:
     from anyeig_backends.cpu import lapack
 
-    (a,), is_full = a, basis is not None and not options["triangular"]
+    (a,), is_full = a, basis is not None and not options.triangular
     reduced = np.conjugate(basis[0].T.conj() @ a @ basis[0] if is_full else a, order="C")
     inverse = None
     if basis is not None and not is_full:
@@ -123,7 +126,7 @@ def _by_steps(
         lapack.reduce_by_cholesky(reduced, inverse)
     exponent, factor = _normalize(reduced), basis if inverse is None else inverse
     d, e, tau = lapack.tridiagonalize(reduced)
-    if not options["vectors"]:
+    if not options.vectors:
         return np.ldexp(lapack.eigenvalues(d, e), exponent)[None], None, factor
     w, rows = lapack.eigenpairs(d, e)
     rows, blocks = rows.astype(a.dtype, copy=False), lapack.reflector_blocks(reduced, tau)
@@ -148,7 +151,8 @@ def _normalize(x: NDArray) -> int:
     size = max(parts.max(), -parts.min())
     if not math.isfinite(size):
         raise _DoubtError
-    exponent = 0 if 1 / portable.SAFE_SCALE < size < portable.SAFE_SCALE else math.frexp(size)[1]
+    safe = _LIMITS[8, 8].safe_scale
+    exponent = 0 if 1 / safe < size < safe else math.frexp(size)[1]
     if exponent:
         np.ldexp(parts, -exponent, out=parts)
     return exponent
@@ -159,7 +163,7 @@ def _check_growth(a: NDArray, b: NDArray, basis: NDArray, w: NDArray, triangular
     weights = b.diagonal(0, -2, -1).real
     norm = weights.max(axis=-1, keepdims=True)
     inverses = np.einsum("...ij,...ij->...i", basis, basis.conj()).real
-    limit = portable.growth_limit(epsilon(np, w))
+    limit = _LIMITS[w.itemsize, w.itemsize].growth
     if not (inverses * (weights if triangular else norm)).max() <= limit:
         raise _DoubtError
     least = np.abs(w).max(axis=-1) / limit * norm[:, 0]
@@ -171,7 +175,7 @@ def _check_growth(a: NDArray, b: NDArray, basis: NDArray, w: NDArray, triangular
 def _fix_phase(rows: NDArray) -> None:
     rows = rows.reshape(-1, rows.shape[-1])
     moduli = np.abs(rows)
-    largest = moduli >= np.maximum.reduce(moduli, -1, keepdims=True) * TIE_RATIO
+    largest = moduli >= np.maximum.reduce(moduli, -1, keepdims=True) * phase.TIE_RATIO
     place = np.arange(len(rows)), largest.argmax(-1)
     if rows.dtype.kind == "c":
         height = moduli[place]

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from anyeig._base.backend import Array, Backend
+from anyeig.extend import Array, Backend
 from anyeig_backends.cpu.threads import Team
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
@@ -29,6 +29,12 @@ def has_fast_extra() -> bool:
     return all(map(importlib.util.find_spec, ("numba", "scipy", "threadpoolctl")))
 
 
+@functools.cache
+def kernels(name: str) -> Any:
+    """Return a module of `cpu.kernels`. The first call imports numba."""
+    return importlib.import_module(f"anyeig_backends.cpu.kernels.{name}")
+
+
 def flatten(x: NDArray, batch: tuple[int, ...]) -> NDArray:
     """Merge the batch axes into one: of length 1 if `x` is shared, and else the whole batch."""
     core = x.shape[len(batch) :]
@@ -41,6 +47,6 @@ def flatten(x: NDArray, batch: tuple[int, ...]) -> NDArray:
 
 def as_input(x: NDArray) -> NDArray:
     """Give an array the one layout that kernels are compiled for, copying only if it must."""
-    x = np.require(x, requirements=("C", "A")).view()
+    x = x.view() if x.flags.c_contiguous and x.flags.aligned else x.copy()
     x.flags.writeable = False
     return x

@@ -1,5 +1,6 @@
 """Choose between the kernel and LAPACK, from shapes alone."""
 
+import functools
 import math
 
 from anyeig_backends.cpu.host import has_fast_extra
@@ -28,6 +29,7 @@ def kernel_seconds(n: float) -> float:
     return 4e-9 * n**2 + 1e-10 * n**3
 
 
+@functools.lru_cache(1024)
 def route(shape: tuple[int, ...]) -> tuple[str, str]:
     """Return "kernel" or "lapack" for a stack of this shape, and the reason."""
     count, n = math.prod(shape[:-2]), shape[-1]

@@ -3,47 +3,65 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyeig._base.backend import Array, default_backend
-from anyeig._base.errors import Status
-from anyeig._dense import solve as portable
-from anyeig._dense.grading import grading_limit, is_graded, spread_limit
-from anyeig._dense.symmetry import clean, rounding_noise
-from anyeig_backends.cpu import blas, direct, routes
-from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten
-from anyeig_backends.cpu.launch import Plan, launch
+from anyeig import extend
+from anyeig.extend import Array, Arrays, Limits, Status, clean, default_backend, is_graded
+from anyeig_backends.cpu import blas, direct, routes, threads
+from anyeig_backends.cpu.direct import Options
+from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten, kernels
+from anyeig_backends.cpu.launch import Schedule, launch
+
+_SECONDS_PER_ENTRY = 5e-10  # of the search for padding
+
+
+class _Launch(NamedTuple):
+    """What the kernel needs for matrices of one order and dtype."""
+
+    thresholds: tuple[float, ...]
+    rows: int
+    lanes: int
+    seconds: float
+
+
+@functools.lru_cache(1024)
+def _plan_launch(n: int, dtype: np.dtype[Any], has_b: bool) -> _Launch:
+    limits = Limits.of(float(np.finfo(dtype).eps), n)
+    thresholds = limits.noise, limits.singular, limits.growth, limits.grading, limits.spread
+    rows, lanes = kernels("solve").scratch_rows(n, has_b), kernels("groups").lanes_for(dtype, n)
+    return _Launch(thresholds, rows, lanes, routes.kernel_seconds(n))
 
 
 def solve(
-    host: Host, a: Array, b: Array, basis: Array, mask: Array, **options: Any
+    host: Host, a: Array, b: Array, basis: Array, mask: Array, **named: Any
 ) -> tuple[Array, Array | None, Array]:
-    """Do what `anyeig._dense.solve.solve` does. `a` has the whole batch shape."""
-    batch, n = tuple(a.shape[:-2]), a.shape[-1]
+    """Do what its namesake does. `a` has the whole batch shape."""
+    batch, n, options = tuple(a.shape[:-2]), a.shape[-1], Options(**named)
     if not batch and mask is None and (n < routes.SMALLEST_BY_STEPS or host.team().size > 1):
         return _solve_one(host, a, b, basis, options)
-    a, b, basis, mask = (
-        None if x is None else flatten(host.to_numpy(x), batch) for x in (a, b, basis, mask)
-    )
+    a = flatten(host.to_numpy(a), batch)
+    b = None if b is None else flatten(host.to_numpy(b), batch)
+    basis = None if basis is None else flatten(host.to_numpy(basis), batch)
     if mask is None:
-        job = _Job(host, a, b, basis, options, padded=False)
+        stack = _Batch(host, a, b, basis, options, padded=False)
         if routes.route(a.shape)[0] == "lapack":
-            job.on_lapack(np.arange(len(a)), np.full(len(a), n))
-        elif n > 1 or b is not None or not job.copy_scalars():
-            job.on_kernel(Plan(len(a), n))
-        v: NDArray = job.rows
+            stack.on_lapack(np.arange(len(a)), np.full(len(a), n))
+        elif n > 1 or b is not None or not stack.copy_scalars():
+            stack.on_kernel(Schedule(len(a), n))
+        v: NDArray = stack.rows
     else:
-        job, v = _solve_padded(host, a, b, basis, np.broadcast_to(mask, a.shape[:-1]), options)
+        mask = np.broadcast_to(flatten(host.to_numpy(mask), batch), a.shape[:-1])
+        stack, v = _solve_padded(host, a, b, basis, mask, options)
     return (
-        host.from_numpy(job.w.reshape(*batch, n)),
-        host.from_numpy(v.reshape(*batch, n, n).swapaxes(-1, -2)) if options["vectors"] else None,
-        host.from_numpy(job.status.reshape(batch)),
+        host.from_numpy(stack.w.reshape(*batch, n)),
+        host.from_numpy(v.reshape(*batch, n, n).swapaxes(-1, -2)) if options.vectors else None,
+        host.from_numpy(stack.status.reshape(batch)),
     )
 
 
-def _solve_one(host: Host, a: Array, b: Array, basis: Array, options: dict[str, Any]) -> Any:
+def _solve_one(host: Host, a: Array, b: Array, basis: Array, options: Options) -> Any:
     """Skip the bookkeeping of a batch, which would cost more than a small solve."""
     if b is not None:
         b, basis = host.to_numpy(b)[None], None if basis is None else host.to_numpy(basis)[None]
@@ -53,7 +71,7 @@ def _solve_one(host: Host, a: Array, b: Array, basis: Array, options: dict[str, 
     return host.from_numpy(w[0]), v, host.from_numpy(status[0, ...])
 
 
-def _solve_in_turn(host: Host, a: NDArray, b: Any, basis: Any, options: dict[str, Any]) -> Any:
+def _solve_in_turn(host: Host, a: NDArray, b: Any, basis: Any, options: Options) -> Any:
     """Give each matrix all the cores: through BLAS's threads, or through anyeig's."""
     if not routes.holds_blas(a.shape[-1], has_own_threads=host.name != "numpy"):
         return direct.solve(a, b, basis, options)
@@ -62,23 +80,23 @@ def _solve_in_turn(host: Host, a: NDArray, b: Any, basis: Any, options: dict[str
 
 
 def _solve_padded(
-    host: Host, a: NDArray, b: Any, basis: Any, mask: NDArray, options: dict[str, Any]
-) -> tuple["_Job", NDArray]:
+    host: Host, a: NDArray, b: Any, basis: Any, mask: NDArray, options: Options
+) -> tuple["_Batch", NDArray]:
     order = None
     if (mask[:, 1:] > mask[:, :-1]).any():  # move the padding to the end
         order = np.argsort(~mask, axis=-1, kind="stable")
         a = _permute(a, order)
         b, basis = (None if x is None else _permute(x, order) for x in (b, basis))
-    job = _Job(host, a, b, basis, options, padded=True)
-    _, _, schedule, sizes = Plan.by_size(np.count_nonzero(mask, axis=-1))
+    stack = _Batch(host, a, b, basis, options, padded=True)
+    _, _, schedule, sizes = Schedule.by_size(np.count_nonzero(mask, axis=-1))
     cut = _count_for_lapack(sizes)
-    job.on_lapack(schedule[:cut], sizes[:cut])
+    stack.on_lapack(schedule[:cut], sizes[:cut])
     if cut < len(sizes):
-        job.on_kernel(Plan.of(schedule[cut:], sizes[cut:]))
-    job.blank_failures()
-    if order is None or not options["vectors"]:
-        return job, job.rows
-    return job, np.take_along_axis(job.rows, np.argsort(order, axis=-1)[:, None, :], axis=-1)
+        stack.on_kernel(Schedule.of(schedule[cut:], sizes[cut:]))
+    stack.blank_failures()
+    if order is None or not options.vectors:
+        return stack, stack.rows
+    return stack, np.take_along_axis(stack.rows, np.argsort(order, axis=-1)[:, None, :], axis=-1)
 
 
 def _permute(x: NDArray, order: NDArray) -> NDArray:
@@ -100,38 +118,33 @@ def _count_for_lapack(sizes: NDArray) -> int:
     return len(sizes)
 
 
-class _Job:
+class _Batch:
     """Flat stacks with trailing padding, and their results. The vectors are `rows`."""
 
     def __init__(
-        self, host: Host, a: NDArray, b: Any, basis: Any, options: dict[str, Any], padded: bool
+        self, host: Host, a: NDArray, b: Any, basis: Any, options: Options, padded: bool
     ) -> None:
         self.host, self.a, self.b, self.basis, self.options = host, a, b, basis, options
         allocate = np.zeros if padded else np.empty
         self.w = allocate(a.shape[:-1], a.real.dtype)
-        self.rows = allocate(a.shape if options["vectors"] else (0, 0, 0), a.dtype)
+        self.rows = allocate(a.shape if options.vectors else (0, 0, 0), a.dtype)
         self.status = np.zeros(len(a), np.int8)
 
-    def on_kernel(self, plan: Plan) -> None:
-        from anyeig_backends.cpu.kernels import solve as lanes
-        from anyeig_backends.cpu.kernels.graded import LARGEST_BY_JACOBI
-
+    def on_kernel(self, taken: Schedule) -> None:
+        lanes, (_, n, schedule, sizes) = kernels("solve"), taken
         a, flags = as_input(self.a), np.zeros(len(self.a), np.int8)
-        (_, n, schedule, sizes), eps = plan, float(np.finfo(a.dtype).eps)
         b = None if self.b is None else as_input(self.b)
         if self.basis is None:
             metric, kind = b, lanes.MATRIX
         else:
             metric = as_input(self.basis)
-            kind = lanes.TRIANGULAR_BASIS if self.options.get("triangular") else lanes.FULL_BASIS
-        limits = rounding_noise(eps), portable.singular_limit(eps, n), portable.growth_limit(eps)
-        grading = grading_limit(eps), spread_limit(eps, eps)
-        arguments = a, b, metric, kind, *limits, *grading, self.w, self.rows, flags
-        rows, seconds = lanes.scratch_rows(n, b is not None), routes.kernel_seconds(n)
+            kind = lanes.TRIANGULAR_BASIS if self.options.triangular else lanes.FULL_BASIS
+        thresholds, rows, width, seconds = _plan_launch(n, a.dtype, b is not None)
+        arguments = a, b, metric, kind, *thresholds, self.w, self.rows, flags
         launch(
-            self.host, lanes.solve_groups, plan, arguments, rows=rows, seconds=seconds, wide=True
+            self.host, lanes.solve_groups, taken, arguments, rows=rows, lanes=width, seconds=seconds
         )
-        if flags.any():
+        if np.logical_or.reduce(flags):
             if not len(sizes):
                 schedule = np.flatnonzero(flags != 0)
                 sizes = np.full(len(schedule), n)
@@ -139,7 +152,7 @@ class _Job:
             unsolved, asymmetric = flags == lanes.UNSOLVED, flags & lanes.ASYMMETRIC != 0
             inexact = flags & lanes.ILL_CONDITIONED != 0
             self.status[schedule[inexact]] = Status.ILL_CONDITIONED
-            if b is None and n > LARGEST_BY_JACOBI:
+            if b is None and n > kernels("graded").LARGEST_BY_JACOBI:
                 self._acquit(schedule[inexact], sizes[inexact])
             if (unsolved | asymmetric).any():
                 self.on_lapack(schedule[unsolved], sizes[unsolved])
@@ -162,7 +175,7 @@ class _Job:
 
         def work(pieces: Iterator[tuple[int, int]]) -> None:
             for chosen, n in (task for start, stop in pieces for task in tasks[start:stop]):
-                if self.options["vectors"] and n < len(ghosts):
+                if self.options.vectors and n < len(ghosts):
                     self.rows[chosen[:, None], ghosts[n:], ghosts[n:]] = 1
                 if n:
                     with np.errstate(all="ignore"):
@@ -186,7 +199,7 @@ class _Job:
 
     def _check(self, members: NDArray, sizes: NDArray) -> None:
         """Judge asymmetry that is more than rounding noise."""
-        tolerance = self.options["tolerance"]
+        tolerance = self.options.tolerance
         for chosen, n in () if tolerance is None else _runs(members, sizes):
             a, b, basis = self._operands(chosen, n)
             for name, x in (("b", b if basis is None else None), ("a", a)):
@@ -206,7 +219,7 @@ class _Job:
     def blank_failures(self) -> None:
         failed = self.status > Status.ILL_CONDITIONED
         self.w[failed] = np.nan
-        if self.options["vectors"]:
+        if self.options.vectors:
             self.rows[failed] = np.nan
 
 
@@ -218,3 +231,37 @@ def _runs(members: NDArray, sizes: NDArray) -> Iterator[tuple[NDArray, int]]:
         length = routes.run_length(n)
         for first in range(start, stop, length):
             yield members[first : min(first + length, stop)], n
+
+
+def refine(host: Host, a: Array, b: Array, mask: Array, *results: Array) -> Arrays:
+    """Refine only the matrices that need it, in the memory of `results` if that is writable."""
+    chosen = host.to_numpy(results[-1]) == Status.ILL_CONDITIONED
+    if chosen.all():
+        return extend.refine(host, a, b, mask, *results)
+    if not chosen.any():
+        return results
+    where = np.nonzero(chosen)
+
+    def pick(x: Array) -> Array:
+        if x is None:
+            return None
+        shape = *chosen.shape, *x.shape[chosen.ndim :]
+        return host.from_numpy(np.broadcast_to(host.to_numpy(x), shape)[where])
+
+    merged, refined = [], extend.refine(host, *map(pick, (a, b, mask, *results)))
+    for old, new in zip(results, refined, strict=True):
+        if old is not None:
+            old = np.require(host.to_numpy(old), requirements="W")
+            old[where] = host.to_numpy(new)
+        merged.append(None if old is None else host.from_numpy(old))
+    return tuple(merged)
+
+
+def coupled_rows(host: Host, x: Array) -> Array:
+    if routes.route(x.shape)[0] != "kernel":
+        return extend.coupled_rows(host, x)
+    stack = as_input(host.to_numpy(x).reshape(-1, *x.shape[-2:]))
+    coupled, seconds = np.zeros(stack.shape[:2], bool), stack.size * _SECONDS_PER_ENTRY
+    mark = kernels("padding").mark_coupled_rows
+    threads.run_range(mark, (stack, coupled), len(stack), seconds, host.team())
+    return host.from_numpy(coupled.reshape(x.shape[:-1]))

@@ -1,11 +1,12 @@
-"""Spread a range of work over threads."""
+"""Spread a range of work over threads that survive a fork, and let Ctrl-C in."""
 
+import functools
 import os
+import queue
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
-from typing import NamedTuple
-
-from anyeig_backends.cpu.pool import pool
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 # A piece of work takes about this long, in seconds. The lower bound pays for taking the GIL
 # between pieces; the upper one lets Ctrl-C in and keeps the threads level.
@@ -23,17 +24,71 @@ def default_thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class Pool:
+    """Daemon threads that take calls in order. Unlike `ThreadPoolExecutor`'s, they still work
+    after the main thread has returned."""
+
+    def __init__(self) -> None:
+        self.size, self.lock = 0, threading.Lock()
+        self.calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve(self) -> None:
+        while True:
+            self.calls.get()()
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self.calls.put(call)
+        return future
+
+
+_pools: dict[tuple[str, int], Pool] = {}
+
+
+def pool(name: str, size: int = 1) -> Pool:
+    """Return this process's pool of that name, with at least so many threads."""
+    key = name, os.getpid()
+    found = _pools.get(key) or _pools.setdefault(key, Pool())
+    with found.lock:
+        while found.size < size:
+            threading.Thread(target=found.serve, name=name, daemon=True).start()
+            found.size += 1
+    return found
+
+
 def run_on_pool(task: Callable[[], None], count: int) -> None:
-    """Call `task` on this thread and on up to count − 1 others, and wait for them."""
-    workers = pool("anyeig", count - 1)
-    helpers = [workers.submit(task) for _ in range(count - 1)]
+    """Call `task` on this thread and on up to count − 1 others, and wait for those that began."""
+    seats = [threading.Lock() for _ in range(count - 1)]
+    errors: list[BaseException] = []
+    tasks = [task]
+
+    def assist(seat: Any) -> None:
+        with seat:
+            try:
+                for own in tasks[:]:
+                    own()
+            except BaseException as error:
+                errors.append(error)
+
+    calls = pool("anyeig", count - 1).calls
+    for seat in seats:
+        calls.put(functools.partial(assist, seat))
     try:
         task()
     finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+        tasks.clear()  # a helper that comes late finds nothing to do, and keeps no array alive
+        for seat in seats:
+            with seat:
+                pass
+    if errors:
+        raise errors[0]
 
 
 class Team(NamedTuple):
@@ -50,7 +105,8 @@ def share(work: Work, count: int, grain: int, seconds: float, team: Team) -> Non
     """
     piece = min(max(seconds / (team.size * _PIECES_PER_THREAD), _SHORTEST_PIECE), _LONGEST_PIECE)
     length = grain * max(1, round(count * piece / (seconds * grain)))
-    spans = [(start, min(start + length, count)) for start in range(0, count, length)]
+    starts = range(0, count, length)
+    spans = list(zip(starts, [*starts[1:], count], strict=False))
     pieces, size = iter(spans), min(team.size, len(spans))
 
     def task() -> None:
@@ -63,3 +119,15 @@ def share(work: Work, count: int, grain: int, seconds: float, team: Team) -> Non
         team.run(task, size)
     else:
         task()
+
+
+def run_range(
+    kernel: Callable[..., None], arguments: tuple[Any, ...], count: int, seconds: float, team: Team
+) -> None:
+    """Call `kernel(start, stop, *arguments)` on pieces of range(count)."""
+
+    def work(pieces: Iterator[tuple[int, int]]) -> None:
+        for piece in pieces:
+            kernel(*piece, *arguments)
+
+    share(work, count, 1, seconds, team)

@@ -6,7 +6,7 @@ from typing import Any
 
 import array_api_compat.dask.array as xp
 
-from anyeig._base.backend import Array
+from anyeig.extend import Array
 from anyeig_backends import cpu
 from anyeig_backends.dask import calls
 from anyeig_backends.generic import GenericBackend

@@ -10,10 +10,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from anyeig._base.backend import Array
-from anyeig._base.errors import LinAlgError, label
-from anyeig._base.inputs import batch_shape
-from anyeig._dense.metric import Metric
+from anyeig.extend import Array, LinAlgError, Metric, batch_shape
 from anyeig_backends.numpy import CONCURRENT_CALLS
 
 Shape = tuple[int, ...]
@@ -148,9 +145,7 @@ class _Task:
         starts = [sum(sizes[:i]) for sizes, i in zip(self.chunks, place, strict=True)]
         whole = self.batches.get(error.operand or "", tuple(map(sum, self.chunks)))
         axes = zip(error.index[::-1], starts[::-1], whole[::-1], strict=False)
-        index = tuple(i + start if size > 1 else 0 for i, start, size in axes)[::-1]
-        message = str(error).replace(label("", error.index), label("", index), 1)
-        return LinAlgError(message, index, error.cause, operand=error.operand)
+        return error.at(tuple(i + start if size > 1 else 0 for i, start, size in axes)[::-1])
 
 
 def _unwrap(block: Any) -> Array:

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from anyeig._base.backend import Array, Arrays, Rule
-from anyeig._dense.metric import Metric
+from anyeig.extend import Array, Arrays, Metric, Rule
 from anyeig_backends import cpu
 from anyeig_backends.generic import GenericBackend
 from anyeig_backends.jax import calls, facts, host, primitives

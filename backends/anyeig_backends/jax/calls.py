@@ -7,27 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from anyeig._base.delegate import delegated
-from anyeig._base.integers import exceeds_single
-from anyeig._dense.explicit import eigh_vjp
-from anyeig._functions.matrix_function import matrix_function_vjp
+from anyeig.extend import DECLARATIONS
 from anyeig_backends.jax import facts, host
 from anyeig_backends.numpy import SOLVED_AS_GIVEN
 
 _Option = str | int | float | np.number
 
-_RETURNS_A_PULLBACK = (eigh_vjp.__name__, matrix_function_vjp.__name__)
-# Numbers that change from call to call, and must not each cost a compilation.
-_VARYING = ("n_electrons", "fermi_level", "kt")
-# NumPy solves large integers in double even without x64, and JAX then rounds the results.
-_public = functools.cache(delegated)
-
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Implement `Backend.call`."""
-    has_pullback = function.__name__ in _RETURNS_A_PULLBACK
+    has_pullback = bool(DECLARATIONS[function].cotangents)
     if _suits_numpy(args, kwargs):
-        result = host.run(_public(function), args, kwargs)
+        result = host.run(DECLARATIONS[function].public, args, kwargs)
         if has_pullback:
             return _with_pullback(result[0], result[1], lambda: function(*args, **kwargs))
         return result
@@ -64,10 +55,6 @@ def _is_sharded(x: jax.Array) -> bool:
     return len(x.devices()) > 1
 
 
-def _has_large_integers(x: jax.Array) -> bool:
-    return x.dtype.kind in "iu" and bool(exceeds_single(jax.numpy, x).any())
-
-
 def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Tell whether NumPy can view the arrays, and would accept and return what JAX does."""
     arrays, others = _sort_leaves(args, kwargs)
@@ -76,7 +63,8 @@ def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     first = arrays[0]
     return (
         facts.is_on_cpu(first)
-        and (first.dtype in SOLVED_AS_GIVEN or any(map(_has_large_integers, arrays)))
+        # NumPy solves large integers in double even without x64, and JAX then rounds the results.
+        and (first.dtype in SOLVED_AS_GIVEN or any(x.dtype.kind in "iu" for x in arrays))
         and all(x.device == first.device and x.dtype.isbuiltin == 1 for x in arrays)
         and all(isinstance(x, _Option | list) or callable(x) for x in others)
     )
@@ -85,8 +73,8 @@ def _suits_numpy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def _call_compiled(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    varying = {name: x for name, x in kwargs.items() if name in _VARYING}
-    fixed = {name: x for name, x in kwargs.items() if name not in _VARYING}
+    varying = {name: x for name, x in kwargs.items() if name in DECLARATIONS[function].varying}
+    fixed = {name: x for name, x in kwargs.items() if name not in varying}
     leaves, tree = jax.tree.flatten((args, fixed))
     arrays = [x if isinstance(x, jax.Array) else None for x in leaves]
     options = tuple(None if isinstance(x, jax.Array) else x for x in leaves)

@@ -3,7 +3,7 @@
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from anyeig._base.backend import Array
+from anyeig.extend import Array
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()

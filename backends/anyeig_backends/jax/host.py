@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from anyeig._base.backend import Array, Arrays, Rule
-from anyeig_backends.cpu.pool import pool
+from anyeig.extend import Array, Arrays, Rule
+from anyeig_backends.cpu.threads import pool
 from anyeig_backends.numpy import BACKEND as NUMPY
 
 

@@ -16,11 +16,17 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from anyeig._base.backend import Array, Arrays, Backend, Rule, unrecorded
-from anyeig._base.errors import Status
-from anyeig._dense.metric import _FactorRule
-from anyeig._dense.rule import EighRule
-from anyeig._functions.fermi import FermiLevelRule
+from anyeig.extend import (
+    Array,
+    Arrays,
+    Backend,
+    EighRule,
+    FactorRule,
+    FermiLevelRule,
+    Rule,
+    Status,
+    unrecorded,
+)
 from anyeig_backends import cpu
 from anyeig_backends.jax import host
 
@@ -170,7 +176,8 @@ def _forward_with_remedy(
 ) -> Arrays:
     """Solve again only if a problem proves ill-conditioned, as an eager call does."""
     outputs = tuple(_forward(*arrays, bound=bound, specs=specs))
-    needed = jnp.any(_spread(bound.outputs, outputs)[2] == Status.ILL_CONDITIONED)
+    _, _, status, _ = _spread(bound.outputs, outputs)
+    needed = jnp.any(status == Status.ILL_CONDITIONED)
     return branch(needed, lambda: remedy(*arrays, bound=bound, specs=specs), outputs)
 
 
@@ -190,7 +197,7 @@ def _gains_from_callback(rule: Rule, shape: tuple[int, ...], n: int) -> bool:
     """Tell whether NumPy beats XLA, from the shape of the rule's first output."""
     if isinstance(rule, EighRule):
         return cpu.route((*shape, n))[0] == "kernel" or cpu.takes_steps(n)
-    if isinstance(rule, _FactorRule):
+    if isinstance(rule, FactorRule):
         return cpu.route(shape)[0] == "kernel"
     # XLA would compile every step that the search might take.
     return isinstance(rule, FermiLevelRule)

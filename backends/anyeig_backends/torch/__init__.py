@@ -1,15 +1,14 @@
 """The torch adapter."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
-from anyeig._base.backend import Array, Arrays, Rule
-from anyeig._base.matrix import select
+from anyeig.extend import Array, Arrays, Rule
 from anyeig_backends import cpu
 from anyeig_backends.cuda.torch import TorchGpu
 from anyeig_backends.generic import GenericBackend
@@ -45,7 +44,7 @@ class TorchBackend(GenericBackend):
 
     def cholesky(self, b: Array) -> Array:
         lower, info = torch.linalg.cholesky_ex(b)
-        return select(xp, (info == 0)[..., None, None], lower, torch.nan)
+        return lower.masked_fill((info != 0)[..., None, None], torch.nan)
 
     def invert_upper(self, u: Array) -> Array:
         eye = torch.eye(u.shape[-1], dtype=u.dtype, device=u.device)
@@ -75,6 +74,12 @@ class TorchBackend(GenericBackend):
         if x.layout != torch.strided:
             raise TypeError(f"expected a dense tensor, got {x.layout}. Call .to_dense() first.")
         return x
+
+    def signature(self, x: Array) -> Hashable | None:
+        # A wrapper or a placeholder may have symbols for sizes.
+        if torch.compiler.is_compiling() or x.layout != torch.strided or not facts.holds_data(x):
+            return None
+        return x.dtype, x.shape, x.device
 
     def is_readable(self, x: Array) -> bool:
         return not torch.compiler.is_compiling() and facts.is_readable(x)

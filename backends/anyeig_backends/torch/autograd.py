@@ -8,7 +8,7 @@ import torch
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
-from anyeig._base.backend import Array, Arrays, Backend, Rule, unrecorded
+from anyeig.extend import Array, Arrays, Backend, Rule, unrecorded
 from anyeig_backends.torch import facts
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from anyeig._base.backend import Array, Arrays
+from anyeig.extend import Array, Arrays
 from anyeig_backends.torch import BACKEND, autograd, opaque
 
 

@@ -5,7 +5,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from anyeig._base.backend import Array
+from anyeig.extend import Array
 
 
 def holds_data(x: Array) -> bool:

@@ -8,7 +8,7 @@ import array_api_compat.torch as compat
 import torch
 from array_api_compat.torch import *  # noqa: F403
 
-from anyeig._base.inputs import batch_shape
+from anyeig.extend import batch_shape
 
 conj = torch.conj
 sign = torch.sgn

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anyeig._base.backend import Array, Arrays, Rule
+from anyeig.extend import Array, Arrays, Rule
 from anyeig_backends.torch import BACKEND
 
 

@@ -1,6 +1,6 @@
 """What the core asks of an array library, and how it finds the adapter that answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
@@ -108,6 +108,9 @@ class Backend(Protocol):
     def asarray(self, x: Array) -> Array:
         """Return `x` as an array that `xp` can use, or say why it is not a dense one."""
 
+    def signature(self, x: Array) -> Hashable | None:
+        """Return all that is known of `x` but its entries, to key plans; None to plan afresh."""
+
     def is_readable(self, x: Array) -> bool:
         """Tell whether the values of `x` can steer Python code: not so under a trace."""
 
@@ -129,14 +132,16 @@ def device(x: Array) -> Any:
 class Table(Protocol):
     """Which adapter serves which array type. The core knows no library but through this."""
 
+    # `Backend.signature` for common types, where a call in Python would show in a small solve.
+    SIGNATURES: dict[type, Callable[[Any], Hashable]]
+
     def adapter(self, x: object) -> Backend:
         """Return the adapter for an array, or raise TypeError."""
 
     def default(self) -> Backend:
         """Return the adapter for input that belongs to no array library."""
 
-    def sparse(self) -> Any:
-        """Return the module for sparse matrices and block products."""
+    def sparse(self) -> Any: ...
 
 
 # `anyeig/__init__.py` sets this, so that no import leads from here to an adapter.
@@ -156,4 +161,5 @@ def default_backend() -> Backend:
 
 
 def products() -> Any:
+    """Return the module for sparse matrices and block products."""
     return table.sparse()

@@ -64,7 +64,8 @@ class Cause(StrEnum):
         **figures: Any,
     ) -> LinAlgError:
         """Return the error for `subject[index]`. `message` serves where the remedy is another."""
-        predicate = message or self.message.format(**figures)
+        predicate = message or self.message
+        predicate = predicate.format(**figures) if figures else predicate
         text = f"{subject}{list(index) if index else ''} {predicate}"
         error = LinAlgError(text, index, self, result, operand)
         error.subject, error.predicate = subject, predicate

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from anyeig._base.backend import Array, Backend, backend_of, default_backend, device
+from anyeig._base.backend import Array, Backend, Shape, backend_of, default_backend, device
 from anyeig._base.matrix import epsilon
 from anyeig._base.matrix import is_complex as is_complex_array
 
@@ -49,10 +49,12 @@ def as_operands(**named: Any) -> Operands:
     else:
         dtype = xp.float64 if bits == 64 else xp.float32
     for i, (name, given) in enumerate(named.items()):
-        if given is not None and backend_of(given) is None:
+        if given is None or arrays[i].dtype == dtype:
+            continue
+        if backend_of(given) is None:
             # Python floats are doubles, which the library's default may have rounded.
             arrays[i] = to_array(backend, name, given, like, dtype)
-        elif given is not None and arrays[i].dtype != dtype:
+        else:
             arrays[i] = xp.astype(arrays[i], dtype)
     return Operands(backend, arrays, input_eps)
 
@@ -107,11 +109,9 @@ def as_mask(backend: Backend, mask: Any, like: Array) -> Array | None:
     return mask
 
 
-def batch_shape(**batches: tuple[int, ...]) -> tuple[int, ...]:
+def batch_shape(**batches: Shape) -> Shape:
     """Broadcast the batch shapes of named operands."""
-    if not any(map(len, batches.values())):
-        return ()
-    rank = max(len(shape) for shape in batches.values())
+    rank = max(map(len, batches.values()))
     result = [1] * rank
     for shape in batches.values():
         for axis, size in enumerate(shape, start=rank - len(shape)):
@@ -148,6 +148,8 @@ def as_direction(backend: Backend, name: str, x: Any, like: Array) -> Array | No
 def as_parameter(backend: Backend, name: str, x: Any, like: Array) -> Array:
     """Check a real parameter, and give it the precision of the real array `like`."""
     xp = backend.xp
+    if type(x) is float or type(x) is int:  # filled in place: a GPU need not wait
+        return xp.full((), x, dtype=like.dtype, device=device(like))
     if backend_of(x) is default_backend() and x.ndim == 0:
         x = x.item()  # NumPy's scalars serve with any library
     if not xp.isdtype(to_array(backend, name, x, like).dtype, ("integral", "real floating")):
@@ -155,7 +157,7 @@ def as_parameter(backend: Backend, name: str, x: Any, like: Array) -> Array:
     return xp.astype(to_array(backend, name, x, like, like.dtype), like.dtype, copy=False)
 
 
-def sum_to_batch(xp: Any, x: Array, batch: tuple[int, ...]) -> Array:
+def sum_to_batch(xp: Any, x: Array, batch: Shape) -> Array:
     """Sum a stack of cotangents over the axes along which its operand was broadcast.
 
     None stays None.

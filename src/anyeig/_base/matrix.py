@@ -126,3 +126,17 @@ def only_if(
     if backend.is_readable(needed) if may_wait else backend.is_on_host(needed):
         return work() if needed else idle
     return backend.branch(needed, work, idle)
+
+
+def cholesky_by_columns(xp: Any, b: Array) -> Array:
+    """Factorise a whole stack without raising: a pivot that is not positive gives NaN."""
+    columns: list[Array] = []
+    for k in range(b.shape[-1]):
+        column = b[..., k : k + 1]
+        if columns:
+            done = xp.concat(columns, axis=-1)
+            column = column - done @ conj(xp, done[..., k, :, None])
+        pivot = real(xp, column[..., k : k + 1, :])
+        column = column / xp.sqrt(select(xp, pivot > 0, pivot, xp.nan))
+        columns.append(select(xp, indices(xp, b)[:, None] >= k, column))
+    return xp.concat(columns, axis=-1)

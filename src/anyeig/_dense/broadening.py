@@ -128,7 +128,7 @@ def is_inexact(
     return bool(xp.any(tied & told_apart & (pull[..., :-1] + pull[..., 1:] > 0)))
 
 
-def warn() -> None:
+def warn_of_ties() -> None:
     warnings.warn(
         "This loss tells tied eigenvalues apart and also uses their vectors, so its broadened "
         "gradient is finite but not exact. Leave out factor, or build the loss with "

@@ -26,7 +26,6 @@ from anyeig._dense.divided import (
     differences_times_w,
     first_differences,
     make_jet,
-    rows_of,
     second_order,
     times_w,
     transposed_differences,
@@ -71,11 +70,11 @@ class FunctionRule(NamedTuple):
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
         # The map from Ȧ to Ḟ is its own adjoint, and so is that from Ḃ.
-        a_dot, b_dot, _, _, jet_dot = tangents
+        (a_dot, b_dot, _, _, jet_dot), (*spectrum, _) = tangents, inputs
         terms = (
             None if a_dot is None else backend.apply(GradientRule(False), *inputs, a_dot)[0],
             None if b_dot is None else backend.apply(GradientRule(True), *inputs, b_dot)[1],
-            None if jet_dot is None else backend.apply(self, *inputs[:4], jet_dot)[0],
+            None if jet_dot is None else backend.apply(self, *spectrum, jet_dot)[0],
         )
         return (total(*terms),)
 
@@ -95,22 +94,25 @@ class GradientRule(NamedTuple):
     b_varies: bool
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
-        a_bar, b_bar, value_bar = backend.accelerate(gradients, *inputs[2:], b_varies=self.b_varies)
+        _, _, w, v, jet, c = inputs
+        a_bar, b_bar, value_bar = backend.accelerate(
+            gradients, w, v, jet, c, b_varies=self.b_varies
+        )
         return a_bar, b_bar, make_jet(backend.xp, value_bar)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
-        a_dot, b_dot, _, _, jet_dot, c_dot = tangents
+        (a_dot, b_dot, _, _, jet_dot, c_dot), (*point, _) = tangents, inputs
         terms = [_hessian(backend, inputs, a_dot, b_dot, jet_dot, self.b_varies)]
         if c_dot is not None:
-            terms.append(backend.apply(self, *inputs[:5], c_dot))
+            terms.append(backend.apply(self, *point, c_dot))
         return tuple(total(*term) for term in zip(*terms, strict=True))
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        a_dot, b_dot, jet_dot = cotangents
-        b_varies = self.b_varies or backend.is_tracked(inputs[1])
+        (a_dot, b_dot, jet_dot), (a, b, w, v, jet, _) = cotangents, inputs
+        b_varies = self.b_varies or backend.is_tracked(b)
         a_bar, b_bar, jet_bar = _hessian(backend, inputs, a_dot, b_dot, jet_dot, b_varies)
         tangents = a_dot, b_dot, None, None, jet_dot
-        (c_bar,) = FunctionRule(b_varies).jvp(backend, inputs[:5], (), tangents)
+        (c_bar,) = FunctionRule(b_varies).jvp(backend, (a, b, w, v, jet), (), tangents)
         return a_bar, b_bar, None, None, jet_bar, c_bar
 
 
@@ -160,66 +162,3 @@ class LastOrderRule(NamedTuple):
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
         return self.jvp(backend, inputs, outputs, cotangents)
-
-
-class TraceRule(NamedTuple):
-    """(a, b, w, v, drift, jet) → (Σ f(w),).
-
-    `drift` is zero, and carries the derivative of w. It lets the gradient with respect to the
-    parameters of f depend on a and b.
-    """
-
-    b_varies: bool
-
-    def forward(self, backend: Backend, *inputs: Array) -> Arrays:
-        return (backend.xp.sum(inputs[5][..., 0, :], axis=-1),)
-
-    def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
-        xp, drift = backend.xp, inputs[4]
-        change = push_trace(backend, inputs, _derivative(xp, inputs[5]), *tangents[:2])
-        if tangents[5] is not None:
-            value_dot, slope_dot, _ = rows_of(tangents[5])
-            change = total(change, xp.sum(value_dot + slope_dot * drift, axis=-1))
-        return (change,)
-
-    def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        if cotangents[0] is None:
-            return (None,) * 6
-        xp, weight = backend.xp, cotangents[0][..., None]
-        slopes = _derivative(xp, inputs[5]) * weight[..., None]
-        a_bar, b_bar = trace_gradients(backend, inputs, slopes, self.b_varies)
-        return a_bar, b_bar, None, None, None, make_jet(xp, weight, weight * inputs[4])
-
-
-def _derivative(xp: Any, jet: Array) -> Array:
-    # The unknown f‴ only sharpens the divided differences of f′, from eps^(2/3) to eps^(4/5).
-    return make_jet(xp, *rows_of(jet)[1:])
-
-
-def trace_gradients(
-    backend: Backend, inputs: Arrays, slopes: Array, b_varies: bool
-) -> tuple[Array, Array | None]:
-    """Return the gradients of Σ f(w) with respect to A and B, from the jet of f′."""
-    rule, spectrum = FunctionRule(b_varies), inputs[:4]
-    (a_bar,) = backend.apply(rule, *spectrum, slopes)
-    if not b_varies:
-        return a_bar, None
-    return a_bar, backend.apply(rule, *spectrum, -times_w(backend.xp, inputs[2], slopes))[0]
-
-
-def push_trace(
-    backend: Backend, inputs: Arrays, slopes: Array, a_dot: Array, b_dot: Array
-) -> Array | None:
-    """Return the derivative of Σ f(w) along Ȧ and Ḃ, from the jet of f′."""
-    xp = backend.xp
-    if a_dot is None and b_dot is None:
-        return None
-    both = trace_gradients(
-        backend, inputs, slopes, backend.is_tracked(inputs[1]) or b_dot is not None
-    )
-    products = (
-        xp.sum(real(xp, conj(xp, gradient) * tangent), axis=(-2, -1))
-        for gradient, tangent in zip(both, (a_dot, b_dot), strict=True)
-        if tangent is not None
-    )
-    return total(*products)

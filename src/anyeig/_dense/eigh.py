@@ -3,8 +3,9 @@
 from typing import Any, Generic, NamedTuple
 
 from anyeig._base.backend import Array, ArrayT, Nested
-from anyeig._base.delegate import delegated
+from anyeig._base.declaration import declare
 from anyeig._base.inputs import batch_shape
+from anyeig._base.options import Broadening, OnError, Scheme
 from anyeig._dense.metric import Metric
 from anyeig._dense.problem import Problem, pose
 
@@ -27,16 +28,16 @@ class Route(NamedTuple):
         return f"{self.backend}, {self.route}: {self.reason}"
 
 
-@delegated
+@declare("a", "b", numbers=("factor",), stacks=(1, 0))
 def eigh(
     a: ArrayT | Nested,
     b: Array | Metric | None = None,
     *,
     mask: Array | None = None,
-    scheme: str = "chol",
-    broadening: str | None = "cond",
+    scheme: Scheme = "chol",
+    broadening: Broadening = "cond",
     factor: Array | float | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> EighResult[ArrayT]:
     """Solve A z = λ z, or A z = λ B z, for stacks of Hermitian matrices.
@@ -84,32 +85,42 @@ def eigh(
     >>> anyeig.eigh([[2, 1], [1, 2]]).eigenvalues
     array([1., 3.])
     """
-    problem = pose(a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize)
-    return decompose(problem, broadening, factor)
+    problem = pose(
+        a,
+        b,
+        mask=mask,
+        scheme=scheme,
+        on_error=on_error,
+        symmetrize=symmetrize,
+        broadening=broadening,
+    )
+    return EighResult(*decompose(problem, factor))
 
 
-def decompose(problem: Problem, broadening: str | None, factor: Any) -> EighResult:
-    """Solve a checked problem."""
-    rule = problem.rule(broadening, moves=problem.backend.is_tracked(problem.a, problem.b))
-    w, v, *_ = problem.solve(rule, problem.inputs(factor))
-    return EighResult(w, problem.leave_frame(v))
+def decompose(problem: Problem, factor: Any = None) -> tuple[Array, Array]:
+    """Return the values and the vectors of a checked problem."""
+    is_tracked = problem.backend.is_tracked(problem.a, problem.b)
+    rule = problem.recorded_rule(moves=True) if is_tracked else problem.plan.rule
+    w, v, _, _ = problem.solve(rule, None if factor is None else problem.as_factor(factor))
+    is_framed = problem.frame is not None and problem.plan.rule.vectors
+    return w, problem.leave_frame(v) if is_framed else v
 
 
-@delegated
+@declare("a", "b", stacks=(0, 0))
 def eigvalsh(
     a: ArrayT | Nested,
     b: Array | Metric | None = None,
     *,
     mask: Array | None = None,
-    scheme: str = "chol",
-    on_error: str = "raise",
+    scheme: Scheme = "chol",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the eigenvalues of `eigh`, which describes the parameters, without the vectors."""
-    problem = pose(a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize)
-    is_tracked = problem.backend.is_tracked(problem.a, problem.b)
-    rule = problem.rule(moves=is_tracked)._replace(vectors=is_tracked)
-    return problem.solve(rule, problem.inputs())[0]
+    problem = pose(
+        a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize, vectors=False
+    )
+    return decompose(problem)[0]
 
 
 def explain(a: Array, b: Array | Metric | None = None) -> Route:
@@ -122,6 +133,6 @@ def explain(a: Array, b: Array | Metric | None = None) -> Route:
         or "linalg" (the library's own routine). It depends on shape and device, never on values.
     """
     problem = pose(a, b)
-    batch = batch_shape(a=problem.batches[0], b=problem.batches[1])
+    batch = batch_shape(a=problem.plan.batches[0], b=problem.plan.batches[1])
     route, reason = problem.backend.route((*batch, *problem.a.shape[-2:]), problem.a)
     return Route(problem.backend.name, route, reason)

@@ -1,11 +1,14 @@
 """The interface of TBMaLT and tad-mctc, as a front on `eigh`."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Literal
 
 from anyeig._base.backend import Array, ArrayT, Backend, Nested
-from anyeig._base.delegate import delegated
+from anyeig._base.declaration import declare
 from anyeig._base.inputs import as_operands, batch_shape, check_square, with_rank
 from anyeig._base.matrix import adjoint, may_hold, select
+from anyeig._base.options import Broadening, OnError, Scheme
 from anyeig._base.product import product
 from anyeig._dense.eigh import EighResult, decompose
 from anyeig._dense.metric import Metric
@@ -13,12 +16,12 @@ from anyeig._dense.padding import coupled_rows, fill_padding, real_pairs, zero_p
 from anyeig._dense.problem import Problem, pose
 
 
-@delegated
+@declare("a", "b", "l_inv", numbers=("factor",), stacks=(1, 0))
 def eighb(
     a: ArrayT | Nested,
     b: Array | Metric | None = None,
-    scheme: str = "chol",
-    broadening_method: str | None = "cond",
+    scheme: Scheme = "chol",
+    broadening_method: Broadening | Literal["none"] = "cond",
     factor: Array | float | None = None,
     sort_out: bool = True,
     aux: bool = True,
@@ -26,7 +29,7 @@ def eighb(
     *,
     direct_inv: bool = False,
     l_inv: Array | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> EighResult[ArrayT]:
     """Solve A z = λ B z for zero-padded stacks, finding the padding itself.
@@ -59,17 +62,19 @@ def eighb(
     if b is not None and l_inv is not None:
         raise ValueError("pass b or l_inv, not both")
     broadening = None if broadening_method == "none" else broadening_method
-    options: dict[str, Any] = {"scheme": scheme, "on_error": on_error, "symmetrize": symmetrize}
+    posed = functools.partial(
+        pose, scheme=scheme, on_error=on_error, symmetrize=symmetrize, broadening=broadening
+    )
     if isinstance(b, Metric):
-        problem = _with_metric(a, b, options)
+        problem = _with_metric(a, b, posed)
     elif l_inv is not None:
-        problem = _with_inverse_factor(a, l_inv, options)
+        problem = _with_inverse_factor(a, l_inv, posed)
     else:
-        problem = pose(a, b, **options)
+        problem = posed(a, b)
         problem = problem._replace(
             mask=_find_mask(problem.backend, problem.a, problem.b, is_posdef)
         )
-    result = decompose(problem, broadening, factor)
+    result = EighResult(*decompose(problem, factor))
     if sort_out or problem.mask is None:
         return result
     return _sort_ghosts_in(problem.backend, result, problem.mask, aux)
@@ -96,25 +101,25 @@ def _find_mask(backend: Backend, a: Array, b: Array | None, is_posdef: bool) -> 
     return mask if may_hold(backend, ~mask) else None
 
 
-def _with_metric(a: Array, metric: Metric, options: dict[str, Any]) -> Problem:
-    plain = pose(a, metric.b, **options)
+def _with_metric(a: Array, metric: Metric, posed: Callable[..., Problem]) -> Problem:
+    plain = posed(a, metric.b)
     mask = _find_mask(plain.backend, plain.a, plain.b, is_posdef=False)
     if mask is None:
-        return pose(a, metric, **options)
+        return posed(a, metric)
     if metric.rcond is not None:
-        return pose(a, metric, mask=mask, **options)
+        return posed(a, metric, mask=mask)
     # Padding is decoupled from the real rows, so the factorisation holds with it masked.
-    problem = pose(a, metric, **options)
+    problem = posed(a, metric)
     return problem._replace(mask=mask if problem.mask is None else mask & problem.mask)
 
 
-def _with_inverse_factor(a: Array, l_inv: Array, options: dict[str, Any]) -> Problem:
+def _with_inverse_factor(a: Array, l_inv: Array, posed: Callable[..., Problem]) -> Problem:
     backend, (a, l_inv), _ = as_operands(a=a, l_inv=l_inv)
     xp = backend.xp
     check_square("a", a)
     check_square("l_inv", l_inv, a.shape[-1])
     rank = len(batch_shape(a=a.shape[:-2], l_inv=l_inv.shape[:-2]))
-    problem = pose(a, **options)
+    problem = posed(a)
     a, l_inv = with_rank(xp, a, rank + 2), with_rank(xp, l_inv, rank + 2)
     mask = _find_mask(backend, a, l_inv, is_posdef=False)
     with backend.exact_arithmetic():  # b carries the derivative, and shows ill-conditioning
@@ -122,7 +127,7 @@ def _with_inverse_factor(a: Array, l_inv: Array, options: dict[str, Any]) -> Pro
         b = product(backend, lower, adjoint(xp, lower))
     basis = adjoint(xp, backend.detach(l_inv))
     # "lowd" promises kernels no triangular shape.
-    return problem._replace(a=a, b=b, basis=basis, mask=mask, scheme="lowd")
+    return problem._replace(a=a, b=b, basis=basis, mask=mask).with_rule(scheme="lowd")
 
 
 def _sort_ghosts_in(backend: Backend, result: EighResult, mask: Array, aux: bool) -> EighResult:

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from anyeig._base.backend import Array, Arrays, ArrayT, Nested
-from anyeig._base.delegate import delegated
+from anyeig._base.declaration import declare
 from anyeig._base.inputs import as_direction, sum_to_batch
 from anyeig._dense.eigh import EighResult
 from anyeig._dense.metric import Metric
 from anyeig._dense.problem import Problem, pose
-from anyeig._dense.rule import EighRule
+from anyeig._dense.rule import EighInputs, EighRule
 
 Pullback = Callable[[Array | None, Array | None], tuple[Array, Array | None]]
 
 
-@delegated
+@declare("a", "b", numbers=("factor",), cotangents=("w_bar", "v_bar"), stacks=(1, 0))
 def eigh_vjp(
     a: ArrayT | Nested, b: Array | Metric | None = None, **options: Any
 ) -> tuple[EighResult[ArrayT], Pullback]:
@@ -37,13 +37,13 @@ def eigh_vjp(
             w_bar = xp.zeros_like(result.eigenvalues)
         with backend.exact_arithmetic():
             a_bar, b_bar, *_ = rule.vjp(backend, inputs, outputs, (w_bar, v_bar))
-        a_batch, b_batch = problem.batches
+        a_batch, b_batch = problem.plan.batches
         return sum_to_batch(xp, a_bar, a_batch), sum_to_batch(xp, b_bar, b_batch)
 
     return result, pullback
 
 
-@delegated
+@declare("a", "b", directions=("a_dot", "b_dot"), numbers=("factor",))
 def eigh_jvp(
     a: ArrayT | Nested,
     a_dot: Array | None,
@@ -73,7 +73,7 @@ def eigh_jvp(
 
 
 def _solve(
-    a: Array, b: Any, *, broadening: str | None = "cond", factor: Any = None, **options: Any
+    a: Array, b: Any, *, factor: Any = None, **options: Any
 ) -> tuple[Problem, EighRule, Arrays, Arrays]:
     problem = pose(a, b, **options)
     if problem.frame is not None:
@@ -81,6 +81,6 @@ def _solve(
             "a Metric made with rcond is differentiated by autodiff only: call eigh on torch "
             "tensors, or project a and b on the subspace that you keep"
         )
-    rule = problem.rule(broadening, moves=True)._replace(b_varies=True)
-    inputs = problem.inputs(factor)
-    return problem, rule, inputs, problem.solve(rule, inputs)
+    rule, factor = problem.plan.rule._replace(b_varies=True, moves=True), problem.as_factor(factor)
+    inputs = EighInputs(problem.a, problem.b, problem.basis, problem.mask, factor)
+    return problem, rule, inputs, problem.solve(rule, factor)

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from anyeig._base import errors
 from anyeig._base.backend import Array, Arrays, Backend, backend_of, device
-from anyeig._base.delegate import delegated
+from anyeig._base.declaration import declare
 from anyeig._base.errors import Status
 from anyeig._base.inputs import as_mask, as_operands, batch_shape, check_square, with_rank
 from anyeig._base.matrix import epsilon
@@ -27,7 +27,7 @@ class Metric:
 
     b: Array = field(repr=False)
     mask: Array | None = field(repr=False)
-    scheme: str
+    scheme: Scheme
     rcond: float | None
     _basis: Array = field(repr=False)  # W, a constant, with Wᴴ B W = I
     _status: Array = field(repr=False)
@@ -46,10 +46,10 @@ class Metric:
         return xp.asarray(xp.count_nonzero(rows & (self._status == Status.OK)[..., None], axis=-1))
 
 
-class _FactorRule(NamedTuple):
+class FactorRule(NamedTuple):
     """(b, mask) → (basis, status), for constant input."""
 
-    scheme: str
+    scheme: Scheme
     tolerance: float | None
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
@@ -66,14 +66,14 @@ class _FactorRule(NamedTuple):
         return None, None
 
 
-@delegated
+@declare("b", stacks=(1, 0))
 def factorize(
     b: Array,
     *,
     mask: Array | None = None,
-    scheme: str = "chol",
+    scheme: Scheme = "chol",
     rcond: float | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> Metric:
     """Factorise a positive definite b once, for many solves.
@@ -126,7 +126,7 @@ def _factorize(
     backend: Backend,
     b: Array,
     mask: Array | None,
-    scheme: str,
+    scheme: Scheme,
     rcond: float | None,
     tolerance: float | None,
     eps: float,
@@ -135,12 +135,12 @@ def _factorize(
     ndim = len(batch_shape(b=b.shape[:-2], mask=() if mask is None else mask.shape[:-1]))
     stack, rows = with_rank(xp, b, ndim + 2), with_rank(xp, mask, ndim + 1)
     if rcond is None or 0 in b.shape:
-        basis, status = backend.apply(_FactorRule(scheme, tolerance), backend.detach(stack), rows)
+        basis, status = backend.apply(FactorRule(scheme, tolerance), backend.detach(stack), rows)
         return Metric(b, mask, scheme, rcond, basis, status)
     with backend.exact_arithmetic():
         subspace, status = split(backend, stack, rows, rcond, tolerance, eps)
         inner = backend.detach(subspace.b)
-        basis, inner_status = backend.apply(_FactorRule("chol", None), inner, subspace.kept)
+        basis, inner_status = backend.apply(FactorRule("chol", None), inner, subspace.kept)
         status = xp.where(status == Status.OK, inner_status, status)
         failed = status != Status.OK  # such a matrix must not pass for one of ghosts alone
         subspace = subspace._replace(kept=subspace.kept | failed[..., None])

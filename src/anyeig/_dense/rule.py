@@ -4,11 +4,10 @@
     Ā = V herm(diag(w̄) + F ∘ G) Vᴴ    B̄ = −V herm((diag(w̄) + F ∘ G) Λ + T ∘ G/2) Vᴴ
 
 F holds the inverse gaps, and Tᵢⱼ = 1 − Fᵢⱼ (λⱼ − λᵢ) tells how tied a pair is. The terms in T keep
-the normalisation inside a tied group, where F is zero. There `_ties` stands in for F ∘ G, or, if a
-factor is given, `_broadening` for F.
+the normalisation inside a tied group, where F is zero. There `ties` stands in for F ∘ G, or, if a
+factor is given, `broadening` for F.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Arrays, Backend, device
@@ -28,9 +27,9 @@ from anyeig._base.matrix import (
     total,
 )
 from anyeig._base.matrix import real as real_part
-from anyeig._dense import broadening as _tie_warning
-from anyeig._dense import ties as _ties
-from anyeig._dense.broadening import error_scale, inverse_gaps, split_ties
+from anyeig._base.options import Broadening, Scheme
+from anyeig._dense import ties
+from anyeig._dense.broadening import error_scale, inverse_gaps, is_inexact, split_ties, warn_of_ties
 from anyeig._dense.grading import is_wide
 from anyeig._dense.padding import real_pairs, zero_ghosts, zero_padding
 from anyeig._dense.phase import pull_phase, push_phase
@@ -39,17 +38,25 @@ from anyeig._dense.solve import SCHEMES, solve
 from anyeig._dense.symmetry import clean
 
 
-class EighRule(NamedTuple):
-    """(a, b, basis, mask, factor) → (w, v, status, links).
+class EighInputs(NamedTuple):
+    a: Array
+    b: Array | None = None
+    basis: Array | None = None  # a constant inverse factor of b
+    mask: Array | None = None
+    factor: Array | None = None
 
-    `basis`, if given, is a constant inverse factor of b. `may_wait` allows a look at values that
-    are on another device, and an error in place of NaN. `moves` lets tied values be set apart for
-    the sake of a derivative; `links` then tells which were tied, and is otherwise None. `inverts`
-    says that the result hangs on the smallest values, which single precision may not resolve.
+
+class EighRule(NamedTuple):
+    """`EighInputs` → (w, v, status, links).
+
+    `may_wait` allows a look at values that are on another device, and an error in place of NaN.
+    `moves` lets tied values be set apart for the sake of a derivative; `links` then tells which
+    were tied, and is otherwise None. `inverts` says that the result hangs on the smallest values,
+    which single precision may not resolve.
     """
 
-    scheme: str = "chol"
-    broadening: str | None = "cond"
+    scheme: Scheme = "chol"
+    broadening: Broadening = "cond"
     tolerance: float | None = None
     vectors: bool = True
     b_varies: bool = True
@@ -61,13 +68,16 @@ class EighRule(NamedTuple):
         return self._replace(moves=False)
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
-        xp, mask, factor = backend.xp, inputs[3], inputs[4]
         w, v, status = self._solve(backend, *inputs)
-        if self.moves and self._settles(w, factor):
-            w, v, links = self._part(backend, inputs, w, v, moves=True)
+        if not self.moves:
+            return w, v, status, None
+        xp, given = backend.xp, EighInputs(*inputs)
+        if self._settles(w, given.factor):
+            w, v, links = self._part(backend, given, w, v, moves=True)
             return w, v, status, links
-        if self.moves and self.broadening == "split" and factor is not None and 0 not in w.shape:
-            w = split_ties(xp, w, scale_of(backend, inputs, w, v), real_pairs(xp, mask), factor)
+        if self.broadening == "split" and given.factor is not None and 0 not in w.shape:
+            scale = _scale_of(backend, given, w, v)
+            w = split_ties(xp, w, scale, real_pairs(xp, given.mask), given.factor)
         return w, v, status, None
 
     def _settles(self, w: Array, factor: Array | None) -> bool:
@@ -75,38 +85,34 @@ class EighRule(NamedTuple):
         has_pairs = w.shape[-1] > 1 and 0 not in w.shape
         return has_pairs and factor is None and self.broadening is not None
 
-    def _part(self, backend: Backend, inputs: Arrays, w: Array, v: Array, moves: bool) -> Arrays:
-        a, b, _, mask, _ = inputs
-        arrays = map(backend.detach, (a, b, mask, w, v))
-        return backend.accelerate(_ties.part_ties, *arrays, moves=moves, may_wait=self.may_wait)
+    def _part(self, backend: Backend, given: EighInputs, w: Array, v: Array, moves: bool) -> Arrays:
+        arrays = map(backend.detach, (given.a, given.b, given.mask, w, v))
+        return backend.accelerate(ties.part_ties, *arrays, moves=moves, may_wait=self.may_wait)
 
-    def _links(self, backend: Backend, inputs: Arrays, outputs: Arrays) -> Array | None:
+    def _links(self, backend: Backend, given: EighInputs, outputs: Arrays) -> Array | None:
         w, v, _, links = outputs
-        if links is None and self._settles(w, inputs[4]):
-            return self._part(backend, inputs, w, v, moves=False)[2]
+        if links is None and self._settles(w, given.factor):
+            *_, links = self._part(backend, given, w, v, moves=False)
         return links
 
     def _solve(self, backend: Backend, *inputs: Array) -> Arrays:
         a, b, basis, mask, factor = inputs
-        xp, n = backend.xp, a.shape[-1]
-        batch = batch_shape(
-            a=a.shape[:-2],
-            b=() if b is None else b.shape[:-2],
-            basis=() if basis is None else basis.shape[:-2],
-            mask=() if mask is None else mask.shape[:-1],
-            factor=() if factor is None else factor.shape,
-        )
+        xp, n, batch, b_status = backend.xp, a.shape[-1], a.shape[:-2], None
+        if b is not None or mask is not None or factor is not None:
+            b_batch = () if b is None else b.shape[:-2]
+            masks = () if mask is None else mask.shape[:-1]
+            bases = () if basis is None else basis.shape[:-2]
+            factors = () if factor is None else factor.shape
+            batch = batch_shape(a=batch, b=b_batch, basis=bases, mask=masks, factor=factors)
         if n == 0 or 0 in batch:
             w = xp.zeros((*batch, n), dtype=real_part(xp, a).dtype, device=device(a))
             v = xp.zeros((*batch, n, n), dtype=a.dtype, device=device(a))
             return w, v, xp.zeros(batch, dtype=xp.int8, device=device(a))
         if a.shape[:-2] != batch:
             a = xp.broadcast_to(a, (*batch, n, n))
-
-        b_status = None
         if b is not None and basis is None:
-            metrics = batch_shape(b=b.shape[:-2], mask=() if mask is None else mask.shape[:-1])
-            if self.scheme == "lowd" or math.prod(metrics) < math.prod(batch):
+            is_shared = b_batch != batch and batch_shape(b=b_batch, mask=masks) != batch
+            if is_shared or self.scheme == "lowd":
                 basis, b_status = SCHEMES[self.scheme](backend, b, mask, self.tolerance)
         w, v, status = backend.accelerate(
             solve,
@@ -132,53 +138,51 @@ class EighRule(NamedTuple):
             inexact = status == Status.ILL_CONDITIONED
             w, v = blank(xp, inexact, w), v if v is None else blank(xp, inexact, v)
         if self.inverts and epsilon(xp, w) > 1e-10:
-            status = xp.maximum(
-                status, flag(xp, is_wide(xp, w, mask, slack=4), Status.ILL_CONDITIONED)
-            )
+            is_lost = is_wide(xp, w, mask, slack=4)
+            status = xp.maximum(status, flag(xp, is_lost, Status.ILL_CONDITIONED))
         if is_blind or (can_look and not (xp.max(status) if status.ndim else status)):
             return w, v, status
         if can_look and xp.any(refused := status == Status.A_NOT_HERMITIAN):
             # Kernels are stricter than `clean`, and do not see the whole stack.
             sound, verdict = clean(backend, a, mask, self.tolerance)
-            if xp.any(refused & (verdict == Status.OK)):
-                w, v, status = self._solve(
-                    backend, blank(xp, verdict != Status.OK, sound), *inputs[1:]
-                )
-                return w, v, xp.where(verdict != Status.OK, verdict, status)
+            failed = verdict != Status.OK
+            if xp.any(refused & ~failed):
+                w, v, status = self._solve(backend, blank(xp, failed, sound), *inputs[1:])
+                return w, v, xp.where(failed, verdict, status)
         return backend.accelerate(refine, a, b, mask, w, v, status)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
-        xp, mask, factor = backend.xp, inputs[3], inputs[4]
-        w, v = outputs[:2]
-        if tangents[0] is None and tangents[1] is None:
+        xp, given = backend.xp, EighInputs(*inputs)
+        (w, v, *_), (a_dot, b_dot, *_), mask, factor = outputs, tangents, given.mask, given.factor
+        if a_dot is None and b_dot is None:
             return None, None, None, None
         if 0 in w.shape:
             return xp.zeros_like(w), xp.zeros_like(v), None, None
-        real, links = real_pairs(xp, mask), self._links(backend, inputs, outputs)
+        real, links = real_pairs(xp, mask), self._links(backend, given, outputs)
         v = zero_ghosts(xp, v, real)
         x, y = (
             None if t is None else hermitian_part(xp, to_basis(xp, v, zero_padding(xp, t, mask)))
-            for t in tangents[:2]
+            for t in (a_dot, b_dot)
         )
         change = total(x, None if y is None else -y * w[..., None, :])
         if links is None:
             broadening = None if factor is None else self.broadening
-            scale = scale_of(backend, inputs, w, v)
+            scale = _scale_of(backend, given, w, v)
             inverse, tied = inverse_gaps(xp, w, scale, real, broadening, factor)
         else:
-            inverse, tied = inverted(xp, *_ties.true_gaps(xp, w, links, real))
+            inverse, tied = inverted(xp, *ties.true_gaps(xp, w, links, real))
         v_dot = v @ (inverse * change if y is None else inverse * change - tied * y / 2)
         v_dot = push_phase(xp, v, v_dot)
         if links is not None and backend.is_tracked(v_dot):
             # Which vectors the loss uses is not known here, so those of ties get NaN.
-            lacks = _ties.lacks_second_tangent(xp, backend.detach(w), links, real)
+            lacks = ties.lacks_second_tangent(xp, backend.detach(w), links, real)
             refused = xp.astype(lacks[..., None, :], xp.int8)
-            (v_dot,) = backend.apply(_ties.LastDerivative(False), v_dot, refused)
+            (v_dot,) = backend.apply(ties.LastDerivative(False), v_dot, refused)
         return xp.astype(diagonal(xp, change), w.dtype, copy=True), v_dot, None, None
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        xp, b, mask, factor = backend.xp, inputs[1], inputs[3], inputs[4]
-        (w, v), (w_bar, v_bar) = outputs[:2], cotangents[:2]
+        xp, given = backend.xp, EighInputs(*inputs)
+        (a, b, _, mask, factor), (w, v, *_), (w_bar, v_bar, *_) = given, outputs, cotangents
         b_varies = self.b_varies and b is not None
         if w_bar is None and v_bar is None:
             return None, None, None, None, None
@@ -188,8 +192,8 @@ class EighRule(NamedTuple):
             w_bar = zero_ghosts(xp, w_bar, real_pairs(xp, mask))
             b_bar = backend.accelerate(assemble, v, -w * w_bar) if b_varies else None
             return backend.accelerate(assemble, v, w_bar), b_bar, None, None, None
-        links = self._links(backend, inputs, outputs)
-        a = None if b is None or factor is None else inputs[0]
+        links = self._links(backend, given, outputs)
+        a = None if b is None or factor is None else a
         a_bar, b_bar, inexact = backend.accelerate(
             pull_back,
             *(a, w, v, mask, factor, links, w_bar, v_bar),
@@ -198,7 +202,7 @@ class EighRule(NamedTuple):
             may_wait=self.may_wait,
         )
         if inexact:
-            _tie_warning.warn()
+            warn_of_ties()
         return a_bar, b_bar, None, None, None
 
 
@@ -230,7 +234,7 @@ def pull_back(
         inverse, tied = inverse_gaps(xp, w, scale, real, broadening, factor)
         change = total(inverse * g, None if w_bar is None else _diagonal_matrix(xp, w_bar, g))
         if broadening in ("cond", "lorn"):
-            inexact = _tie_warning.is_inexact(backend, w, v, scale, real, w_bar, v_bar, g)
+            inexact = is_inexact(backend, w, v, scale, real, w_bar, v_bar, g)
     else:
         change, tied = settled_change(backend, w, v, links, real, w_bar, v_bar, g, may_wait)
     a_bar, b_bar = from_basis(xp, v, hermitian_part(xp, change)), None
@@ -253,16 +257,16 @@ def settled_change(
     """Return diag(w̄) + F ∘ G by the default rule, and T."""
     xp, w_bar = backend.xp, backend.xp.zeros_like(w) if w_bar is None else w_bar
     pull = xp.sum(xp.abs(v) * xp.abs(v_bar), axis=-2)
-    turn, replaced, refused = backend.apply(_ties.Settle(may_wait), w, links, real, w_bar, g, pull)
+    turn, replaced, refused = backend.apply(ties.Settle(may_wait), w, links, real, w_bar, g, pull)
     w_i, w_j = pairs(w)
     divides = (w_i != w_j) & (replaced == 0)
     divides = divides if real is None else divides & xp.logical_and(*pairs(real))
     inverse, tied = inverted(xp, w_j - w_i, divides)
     change = xp.where(replaced != 0, turn, inverse * g) + _diagonal_matrix(xp, w_bar, g)
     refused = refused[..., None, None]
-    change = _ties.refuse(backend, change, refused == _ties.FIRST, "first", may_wait)
+    change = ties.refuse(backend, change, refused == ties.FIRST, "first", may_wait)
     if backend.is_tracked(change):
-        (change,) = backend.apply(_ties.LastDerivative(may_wait), change, refused)
+        (change,) = backend.apply(ties.LastDerivative(may_wait), change, refused)
     return change, tied
 
 
@@ -276,10 +280,9 @@ def _diagonal_matrix(xp: Any, values: Array, like: Array) -> Array:
     return identity(xp, like) * values[..., None, :]
 
 
-def scale_of(backend: Backend, inputs: Arrays, w: Array, v: Array) -> Array:
+def _scale_of(backend: Backend, given: EighInputs, w: Array, v: Array) -> Array:
     """Return the error scale, as a constant, of the solution of an `EighRule`."""
-    a, b, _, mask = inputs[:4]
-    return _scale(backend, None if b is None else a, mask, w, v)
+    return _scale(backend, None if given.b is None else given.a, given.mask, w, v)
 
 
 def _scale(backend: Backend, a: Array | None, mask: Array | None, w: Array, v: Array) -> Array:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from anyeig._base.backend import Array
+from anyeig._base.errors import Cause
 from anyeig._base.matrix import epsilon, forms, may_hold, select
 from anyeig._dense.broadening import tie_fraction
 from anyeig._dense.padding import zero_padding
@@ -64,21 +65,14 @@ def _nonnegative(spectrum: Spectrum, applies: Array | bool) -> Array:
     beyond = negative & (w < -_rounding(xp, w))
     if may_hold(problem.backend, beyond):
         beyond = beyond & (-w > _inherited(spectrum))
-    return problem.reject(
-        select(xp, ~negative, w),
-        xp.any(beyond, axis=-1),
-        "not positive semidefinite",
-        lambda index: (
-            "is not positive semidefinite (it has the negative eigenvalue "
-            f"{float(w[(*index, 0)]):.3g}). To drop the negative part, apply nearest_psd first."
-        ),
-    )
+    failed = xp.any(beyond, axis=-1)
+    return problem.reject(select(xp, ~negative, w), failed, Cause.NOT_SEMIDEFINITE, value=w)
 
 
 def _inherited(spectrum: Spectrum) -> Array:
     """Return how negative the arithmetic that made the matrix may have left each eigenvalue."""
     xp, w, a = spectrum.problem.backend.xp, spectrum.w, _entries(spectrum)
-    eps, radius = spectrum.problem.noise, _radius(xp, w)
+    eps, radius = spectrum.problem.plan.noise, _radius(xp, w)
     # Each vector is judged by the entries that it sees, so that no large row excuses a small one.
     seen = xp.minimum(forms(xp, xp.abs(a), xp.abs(spectrum.v)), radius)
     if eps < 1e-10:
@@ -109,12 +103,5 @@ def _nonsingular(spectrum: Spectrum, w: Array, applies: Array | bool) -> Array:
     noise = epsilon(xp, w) * unit * xp.where(walk > 0, xp.minimum(bound, _WALKS * walk), bound)
     error = xp.abs(forms(xp, a, spectrum.v) - w) + noise
     doubtful = doubtful & (4 * error >= xp.abs(w))
-    return problem.reject(
-        w,
-        xp.any(doubtful if spectrum.real is None else doubtful & spectrum.real, axis=-1),
-        "singular",
-        lambda _: (
-            "is singular to working precision, so it is not positive definite. Add a small "
-            "multiple of the identity, or pass mask if its zero rows are padding."
-        ),
-    )
+    doubtful = doubtful if spectrum.real is None else doubtful & spectrum.real
+    return problem.reject(w, xp.any(doubtful, axis=-1), Cause.SINGULAR)

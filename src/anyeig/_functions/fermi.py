@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Arrays, Backend
 from anyeig._base.matrix import epsilon, indices, may_hold, select, total
-from anyeig._dense.daleckii_krein import push_trace, trace_gradients
 from anyeig._dense.divided import make_jet
 from anyeig._dense.padding import zero_ghosts
+from anyeig._functions.trace import push_trace, trace_gradients
 
 _FAR = 1e4  # an |x| at which the exponential has long underflowed
 _MAX_STEPS = 60  # of the search; bisection alone would need about this many
@@ -72,8 +72,22 @@ def capped(xp: Any, nearest: Array) -> Array:
     return select(xp, nearest < cap, nearest, cap)
 
 
+class FermiInputs(NamedTuple):
+    """The inputs of `FermiLevelRule`, or their tangents or cotangents."""
+
+    a: Array = None
+    b: Array = None
+    w: Array = None
+    v: Array = None
+    drift: Array = None  # as in `TraceRule`
+    real: Array = None
+    origin: Array = None
+    kt: Array = None
+    filling: Array = None
+
+
 class FermiLevelRule(NamedTuple):
-    """(a, b, w, v, drift, real, origin, kt, filling) → (μ − origin,), with Σσ(x) = filling.
+    """`FermiInputs` → (μ − origin,), with Σσ(x) = filling.
 
     Its derivative is implicit: dμ = Σ p (dw + x dkt) + kt·dN/Σσ′, with p = σ′/Σσ′.
     """
@@ -81,35 +95,35 @@ class FermiLevelRule(NamedTuple):
     b_varies: bool
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
-        _, _, w, _, _, real, origin, kt, filling = inputs
-        return (backend.accelerate(fermi_shift, w, real, origin, kt, filling),)
+        x = FermiInputs(*inputs)
+        return (backend.accelerate(fermi_shift, x.w, x.real, x.origin, x.kt, x.filling),)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
-        shares, by_kt, by_filling = _sensitivities(backend, inputs, outputs[0])
-        by_matrices = push_trace(backend, inputs, shares, *tangents[:2])
-        return (
-            total(
-                None if by_matrices is None else by_matrices[..., None],
-                None if tangents[7] is None else by_kt * tangents[7],
-                None if tangents[8] is None else by_filling * tangents[8],
-            ),
+        x, dot = FermiInputs(*inputs), FermiInputs(*tangents)
+        shares, by_kt, by_filling = _sensitivities(backend, x, *outputs)
+        by_matrices = push_trace(backend, (x.a, x.b, x.w, x.v), shares, dot.a, dot.b)
+        terms = (
+            None if by_matrices is None else by_matrices[..., None],
+            None if dot.kt is None else by_kt * dot.kt,
+            None if dot.filling is None else by_filling * dot.filling,
         )
+        return (total(*terms),)
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        (weight,) = cotangents
+        x, (weight,) = FermiInputs(*inputs), cotangents
         if weight is None:
-            return (None,) * 9
-        shares, by_kt, by_filling = _sensitivities(backend, inputs, outputs[0])
-        a_bar, b_bar = trace_gradients(backend, inputs, shares * weight[..., None], self.b_varies)
-        return a_bar, b_bar, *[None] * 5, by_kt * weight, by_filling * weight
+            return FermiInputs()
+        shares, by_kt, by_filling = _sensitivities(backend, x, *outputs)
+        slopes = shares * weight[..., None]
+        a_bar, b_bar = trace_gradients(backend, (x.a, x.b, x.w, x.v), slopes, self.b_varies)
+        return FermiInputs(a_bar, b_bar, kt=by_kt * weight, filling=by_filling * weight)
 
 
-def _sensitivities(backend: Backend, inputs: Arrays, shift: Array) -> Arrays:
+def _sensitivities(backend: Backend, given: FermiInputs, shift: Array) -> Arrays:
     """Return the jet of p, and the derivatives of μ with respect to kt and to the filling."""
-    xp = backend.xp
-    _, _, w, _, drift, real, origin, kt, _ = inputs
-    x = reduced(xp, origin - w + shift, kt)
-    smearing, weights, nearest = response(backend, x, real)
+    xp, w, drift, kt = backend.xp, given.w, given.drift, given.kt
+    x = reduced(xp, given.origin - w + shift, kt)
+    smearing, weights, nearest = response(backend, x, given.real)
     tilt = smearing.tilt
     slopes = -weights * tilt / kt
     moved = weights + slopes * drift  # the sums must feel the matrices too

@@ -24,16 +24,20 @@ class Levels(NamedTuple):
     width: Array  # the distance within which another value is the same
 
 
+def level_widths(eps: float) -> tuple[float, float]:
+    """Return the least width of a level, by its own size, and the most, by the spectral radius."""
+    return max(_ROUNDING * eps, _UNCONVERGED), max(_MOST * eps, _UNCONVERGED)
+
+
 def find_levels(spectrum: Spectrum, filling: Array, distance: Array | None = None) -> Levels:
     """Group the eigenvalues, of which the lowest `filling` are to be filled.
 
     `distance` holds other distances that the caller will compare with the width.
     """
     backend, xp, w = spectrum.problem.backend, spectrum.problem.backend.xp, spectrum.w
-    eps, size = spectrum.problem.noise, xp.abs(w)
+    (least, most), size = level_widths(spectrum.problem.plan.noise), xp.abs(w)
     gaps = w - _previous(xp, w)
-    width = max(_ROUNDING * eps, _UNCONVERGED) * size
-    most = max(_MOST * eps, _UNCONVERGED) * xp.max(size, axis=-1, keepdims=True)
+    width, most = least * size, most * xp.max(size, axis=-1, keepdims=True)
     doubtful = (gaps > width) & (gaps <= most)
     if may_hold(backend, doubtful if distance is None else doubtful | (distance <= most)):
         with backend.exact_arithmetic():
@@ -56,7 +60,7 @@ def _widths(spectrum: Spectrum, filling: Array) -> Array:
     reach = _REACH * xp.maximum(seen, median(xp, size, is_real & is_near))
     norm = xp.minimum(growth * xp.max(size, axis=-1, keepdims=True), reach)
     return xp.maximum(
-        _ROUNDING * spectrum.problem.noise * norm + 2 * error,
+        _ROUNDING * spectrum.problem.plan.noise * norm + 2 * error,
         _UNCONVERGED * xp.minimum(median(xp, size, is_real), reach),
     )
 

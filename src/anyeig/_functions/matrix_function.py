@@ -4,28 +4,30 @@ from collections.abc import Callable
 from typing import Any
 
 from anyeig._base.backend import Array, ArrayT, Nested
-from anyeig._base.delegate import delegated
+from anyeig._base.declaration import declare
+from anyeig._base.errors import Cause
 from anyeig._base.inputs import as_direction, sum_to_batch, to_array
 from anyeig._base.matrix import is_complex, may_hold, select
+from anyeig._base.options import OnError
 from anyeig._dense.daleckii_krein import FunctionRule
 from anyeig._dense.divided import make_jet
 from anyeig._dense.padding import zero_padding
 from anyeig._dense.problem import pose
 from anyeig._functions import elementary
 from anyeig._functions.elementary import Rows
-from anyeig._functions.spectrum import Spectrum, solve_spectrum
+from anyeig._functions.spectrum import Spectrum, solve_spectrum, with_parameters
 
 Elementwise = Callable[[Array], Array]
 
 
-@delegated
+@declare("a")
 def matrix_function(
     a: ArrayT | Nested,
     f: Elementwise,
     *,
     df: Elementwise | None = None,
     mask: Array | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return V f(w) Vᴴ, with first and second derivatives that are exact at repeated eigenvalues.
@@ -57,12 +59,12 @@ def matrix_function(
     return _evaluate(a, lambda s: _rows(s, f, df, False), mask, on_error, symmetrize)
 
 
-@delegated
+@declare("a")
 def sqrtm(
     a: ArrayT | Nested,
     *,
     mask: Array | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the square root of positive semidefinite matrices. See `matrix_function`.
@@ -72,61 +74,61 @@ def sqrtm(
     return _evaluate(a, _NAMED[sqrtm], mask, on_error, symmetrize)
 
 
-@delegated
+@declare("a")
 def invsqrtm(
     a: ArrayT | Nested,
     *,
     mask: Array | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the inverse square root of positive definite matrices. See `matrix_function`."""
     return _evaluate(a, _NAMED[invsqrtm], mask, on_error, symmetrize, inverts=True)
 
 
-@delegated
+@declare("a")
 def logm(
     a: ArrayT | Nested,
     *,
     mask: Array | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the logarithm of positive definite matrices. See `matrix_function`."""
     return _evaluate(a, _NAMED[logm], mask, on_error, symmetrize, inverts=True)
 
 
-@delegated
+@declare("a")
 def expm(
     a: ArrayT | Nested,
     *,
     mask: Array | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the exponential of Hermitian matrices. See `matrix_function`."""
     return _evaluate(a, _NAMED[expm], mask, on_error, symmetrize)
 
 
-@delegated
+@declare("a")
 def nearest_psd(
     a: ArrayT | Nested,
     *,
     mask: Array | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the nearest positive semidefinite matrices. See `matrix_function`."""
     return _evaluate(a, _NAMED[nearest_psd], mask, on_error, symmetrize)
 
 
-@delegated
+@declare("a", numbers=("p",))
 def powm(
     a: ArrayT | Nested,
     p: Array | float,
     *,
     mask: Array | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return a real power of Hermitian matrices. See `matrix_function`.
@@ -134,11 +136,12 @@ def powm(
     `p` is a number, or an array with one for each matrix, which gets derivatives. A fractional
     power needs a positive semidefinite matrix, and a negative power a nonsingular one.
     """
-    problem = pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize)
     is_number = isinstance(p, (int, float))
-    spectrum, (exponent,) = solve_spectrum(problem._replace(inverts=not is_number or p < 0), p=p)
-    exponent = float(p) if is_number else exponent
-    return _build(spectrum, lambda s: elementary.power(s, exponent))
+    inverts = not is_number or bool(p < 0)
+    problem = pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize, inverts=inverts)
+    problem, (powers,) = with_parameters(problem, p=p)
+    exponent = float(p) if is_number else powers
+    return _build(solve_spectrum(problem, powers), lambda s: elementary.power(s, exponent))
 
 
 _NAMED: dict[Any, Callable[[Spectrum], Rows]] = {
@@ -150,7 +153,7 @@ _NAMED: dict[Any, Callable[[Spectrum], Rows]] = {
 }
 
 
-@delegated
+@declare("a", cotangents=("f_bar",))
 def matrix_function_vjp(
     a: ArrayT | Nested, f: Elementwise, *, df: Elementwise | None = None, **options: Any
 ) -> tuple[ArrayT, Callable[[Array], ArrayT]]:
@@ -160,11 +163,11 @@ def matrix_function_vjp(
     `nearest_psd`. The options are those of `matrix_function`.
     """
     result, derivative, spectrum = _linearize(a, f, df, options)
-    xp, batch = spectrum.problem.backend.xp, spectrum.problem.batches[0]
+    xp, batch = spectrum.problem.backend.xp, spectrum.problem.plan.batches[0]
     return result, lambda f_bar: sum_to_batch(xp, derivative("f_bar", f_bar), batch)
 
 
-@delegated
+@declare("a", directions=("a_dot",))
 def matrix_function_jvp(
     a: ArrayT | Nested,
     a_dot: Array,
@@ -181,7 +184,7 @@ def matrix_function_jvp(
 def _linearize(
     a: Array, f: Elementwise, df: Elementwise | None, options: dict[str, Any]
 ) -> tuple[Array, Callable[[str, Array], Array], Spectrum]:
-    spectrum, _ = solve_spectrum(pose(a, **options)._replace(inverts=f in (invsqrtm, logm)))
+    spectrum = solve_spectrum(pose(a, inverts=f in (invsqrtm, logm), **options))
     problem, backend = spectrum.problem, spectrum.problem.backend
     jet = _jet(spectrum, _NAMED.get(f) or (lambda s: _rows(s, f, df, True)))
     if is_complex(backend.xp, jet):
@@ -200,12 +203,12 @@ def _evaluate(
     a: Array,
     rows: Callable[[Spectrum], Rows],
     mask: Array,
-    on_error: str,
+    on_error: OnError,
     symmetrize: bool,
     inverts: bool = False,
 ) -> Array:
-    problem = pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize)
-    return _build(solve_spectrum(problem._replace(inverts=inverts))[0], rows)
+    problem = pose(a, mask=mask, on_error=on_error, symmetrize=symmetrize, inverts=inverts)
+    return _build(solve_spectrum(problem), rows)
 
 
 def _build(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:
@@ -232,12 +235,9 @@ def _jet(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:
         undefined = undefined if spectrum.real is None else undefined & spectrum.real
         if spectrum.real is not None:
             jet = select(xp, spectrum.real[..., :1, None], jet)  # nothing but padding
-
-        def message(index: tuple[int, ...]) -> str:
-            at = xp.max(select(xp, undefined, w, -xp.inf)[(*index, ...)])
-            return f"has the eigenvalue {float(at):.3g}, at which the function is not finite."
-
-        return problem.reject(jet, xp.any(undefined, axis=-1), "not finite", message)
+        at = xp.max(select(xp, undefined, w, -xp.inf), axis=-1, keepdims=True)
+        message = "has the eigenvalue {at:.3g}, at which the function is not finite."
+        return problem.reject(jet, xp.any(undefined, axis=-1), Cause.NOT_FINITE, message, at=at)
 
 
 def _rows(spectrum: Spectrum, f: Elementwise, df: Elementwise | None, needs_slope: bool) -> Rows:

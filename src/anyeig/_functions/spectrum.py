@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Arrays
-from anyeig._base.inputs import as_parameter, batch_shape, with_rank
+from anyeig._base.inputs import as_parameter, batch_shape
 from anyeig._base.matrix import adjoint, indices, real, select
 from anyeig._base.product import product
-from anyeig._dense.daleckii_krein import FunctionRule, TraceRule
+from anyeig._dense.daleckii_krein import FunctionRule
 from anyeig._dense.padding import real_pairs, zero_ghosts
 from anyeig._dense.problem import Problem
+from anyeig._functions.trace import TraceRule
 
 
 class Spectrum(NamedTuple):
@@ -61,27 +62,40 @@ class Spectrum(NamedTuple):
         return xp.take_along_axis(values, index[..., :1], axis=-1)
 
 
-def solve_spectrum(problem: Problem, **parameters: Any) -> tuple[Spectrum, list[Array]]:
-    """Solve a problem, and check parameters that hold one number for each matrix.
+def with_parameters(problem: Problem, **parameters: Any) -> tuple[Problem, list[Array]]:
+    """Check parameters that hold one number for each matrix, and add the batch axes they bring.
 
-    The parameters come back with an axis to broadcast over w, and None stays None.
+    They come back with an axis to broadcast over w, and None stays None.
     """
+    given: dict[str, Array] = {}
+    backend, like = problem.backend, real(problem.backend.xp, problem.a)
+    batches = {problem.plan.names[0]: problem.a.shape[:-2]}
+    batches[problem.plan.names[1]] = () if problem.b is None else problem.b.shape[:-2]
+    batches["mask"] = () if problem.mask is None else problem.mask.shape[:-1]
+    for name, x in parameters.items():
+        given[name] = None if x is None else as_parameter(backend, name, x, like)
+        batches[name] = () if x is None else given[name].shape
+    rank = len(batch_shape(**batches))
+    if rank > problem.a.ndim - 2:
+        problem = problem.with_rank(rank)
+    return problem, [
+        x if x is None else x[(*[None] * (rank - x.ndim), ..., None)] for x in given.values()
+    ]
+
+
+def solve_pairs(problem: Problem) -> tuple[Array, Array]:
+    """Return w, with its derivative, and the vectors in the frame."""
+    is_tracked = problem.backend.is_tracked(problem.a, problem.b)
+    rule = problem.recorded_rule(moves=False) if is_tracked else problem.plan.rule
+    w, v, _, _ = problem.solve(rule)
+    return w, v
+
+
+def as_spectrum(problem: Problem, live: Array, v: Array, *parameters: Array) -> Spectrum:
+    """Return the spectrum of a solved problem, with w broadcast against its parameters."""
     backend, xp = problem.backend, problem.backend.xp
-    given = {
-        name: as_parameter(backend, name, x, real(xp, problem.a))
-        for name, x in parameters.items()
-        if x is not None
-    }
-    batches = {name: tuple(x.shape) for name, x in given.items()}
-    rank = len(batch_shape(**{problem.names[0]: problem.a.shape[:-2]}, **batches))
-    problem = problem._replace(
-        a=with_rank(xp, problem.a, rank + 2),
-        b=with_rank(xp, problem.b, rank + 2),
-        basis=with_rank(xp, problem.basis, rank + 2),
-        mask=with_rank(xp, problem.mask, rank + 1),
-    )
-    live, v, *_ = problem.solve(problem.rule(), problem.inputs())
-    batch = batch_shape(**{problem.names[0]: live.shape[:-1]}, **batches)
+    batches = {f"parameter {i}": x.shape[:-1] for i, x in enumerate(parameters) if x is not None}
+    batch = batch_shape(w=live.shape[:-1], **batches)
     w, v, is_real = backend.detach(live), backend.detach(v), real_pairs(xp, problem.mask)
     drift = live - w
     if is_real is not None:
@@ -89,8 +103,8 @@ def solve_spectrum(problem: Problem, **parameters: Any) -> tuple[Spectrum, list[
         v = zero_ghosts(xp, v, is_real)
     if w.shape[:-1] != batch:
         w = xp.broadcast_to(w, (*batch, w.shape[-1]))
-    columns = [
-        with_rank(xp, given[name][..., None], rank + 1) if name in given else None
-        for name in parameters
-    ]
-    return Spectrum(problem, w, v, drift, is_real), columns
+    return Spectrum(problem, w, v, drift, is_real)
+
+
+def solve_spectrum(problem: Problem, *parameters: Array) -> Spectrum:
+    return as_spectrum(problem, *solve_pairs(problem), *parameters)

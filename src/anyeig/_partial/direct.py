@@ -26,8 +26,8 @@ def solve_densely(
     backend, n, k = operands.a.backend, operands.a.n, request.k
     xp, a, b = backend.xp, operands.a.dense, operands.b and operands.b.dense
     tolerance = asymmetry_tolerance(operands.input_eps, request.symmetrize)
-    problem = pose(a, b, on_error=on_error)._replace(tolerance=tolerance)
-    every_w, every_v = w, v = decompose(problem, "cond", None)
+    problem = pose(a, b, on_error=on_error).with_rule(tolerance=tolerance)
+    every_w, every_v = w, v = decompose(problem)
     if request.which == "magnitude":
         kept = xp.sort(xp.argsort(xp.abs(w), axis=-1, stable=True)[..., n - k :], axis=-1)
         columns = xp.broadcast_to(kept[..., None, :], (*v.shape[:-1], k))

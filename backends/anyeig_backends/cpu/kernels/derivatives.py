@@ -89,6 +89,17 @@ def squared_norm(x: Line, n: int) -> Lanes:
     return total
 
 
+@step
+def store_weighted(
+    out: Any, values: Line, u: Grid, x: Grid, y: Grid, integers: Any, n: int
+) -> None:
+    """Write V diag(values) Vᴴ."""
+    for k in range(n):
+        for i in range(n):
+            x[i, k] = u[k, i] * values[k]
+    store_product(out, x, u, y, integers, n)
+
+
 @kernel
 def assemble_groups(
     start: int,
@@ -110,10 +121,7 @@ def assemble_groups(
         aim_ahead(integers, 1, out, first, u)
         load(reals, values, integers, 1, n)
         load(u, v, integers, n, n)
-        for k in range(n):
-            for i in range(n):
-                x[i, k] = u[k, i] * reals[0, k]
-        store_product(out, x, u, y, integers, n)
+        store_weighted(out, reals[0], u, x, y, integers, n)
 
 
 @kernel
