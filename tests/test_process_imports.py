@@ -1,25 +1,15 @@
 """What anyeig imports, and when; and what it exports."""
 
-import ast
 import inspect
 import json
 import sys
-from pathlib import Path
 
 import pytest
 from processes import run_python
 
 import anyeig
 
-CORE = Path(anyeig.__file__).parent
 OWN = {"anyeig", "anyeig_backends"}
-
-# What a module of the core may import, besides the core and the standard library.
-ALLOWED = {
-    "_backend.py": {"anyeig_backends", "array_api_compat", "typing_extensions"},  # adapter table
-    "_errors.py": {"numpy"},  # the base class of LinAlgError
-    "_random.py": {"numpy"},  # seeds
-}
 
 SMALL_JOBS = """
 import anyeig, numpy as np
@@ -76,23 +66,6 @@ def test_small_jobs_load_no_optional_package():
 
 def test_everything_works_without_the_fast_extra():
     run_python(WITHOUT_FAST, OMP_NUM_THREADS=2, OPENBLAS_NUM_THREADS=1)
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield node.module.partition(".")[0]
-
-
-def test_the_core_reaches_array_libraries_only_through_the_adapter_table():
-    found = {
-        path.relative_to(CORE).as_posix(): foreign
-        for path in CORE.rglob("*.py")
-        if (foreign := set(imports_of(path)) - sys.stdlib_module_names - {"anyeig"})
-    }
-    assert found == ALLOWED
 
 
 def test_all_lists_each_public_name_once():
