@@ -13,7 +13,7 @@ from scipy import linalg
 
 import anyeig
 from anyeig import kalman
-from anyeig.kalman import _fit
+from anyeig.kalman import _multistart
 from anyeig_conformance.state_space import draw, random_system, real_series, simulate
 
 TREND = np.array([[1.0, 1.0], [0.0, 1.0]])
@@ -161,7 +161,7 @@ def test_the_default_reaches_the_maximum_of_multistart(gaps, structure):
 
 def test_many_outputs_do_not_each_get_a_start():
     y, a, c, *_ = draw(1, "ordinary", 1, 32, "diagonal", 60)
-    with mock.patch.object(_fit, "climb_all", wraps=_fit.climb_all) as climb_all:
+    with mock.patch.object(_multistart, "climb_all", wraps=_multistart.climb_all) as climb_all:
         kalman.fit_noise(y, a, c, structure="diagonal")
     assert len(climb_all.call_args.args[1]) < 10
 
@@ -254,7 +254,7 @@ EYE = np.eye(2)
         ({"c": None}, TypeError, "got None"),
         ({"structure": "diag"}, ValueError, "structure must be one of"),
         ({"tol": 0}, ValueError, "tol must be positive"),
-        ({"max_iterations": 2.5}, TypeError, "must be an integer"),
+        ({"max_iterations": 2.5}, TypeError, "must be a whole number"),
         ({"y": np.ones((20, 2))}, anyeig.LinAlgError, "no maximum"),
         ({"y": np.zeros((2000, 2))}, anyeig.LinAlgError, "no maximum"),
         ({"y": Y[:, [0, 0]]}, anyeig.LinAlgError, "no maximum"),

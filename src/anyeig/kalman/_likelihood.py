@@ -1,14 +1,15 @@
-"""The log-likelihood of given noise covariances, by the O(N) route or from P itself."""
+"""The distribution of the outputs under given noise: their covariance P, and their density."""
 
-import functools
-from typing import Any
+import math
+from typing import Any, Literal, TypeAlias
 
-from anyeig._base.backend import Array, ArrayT, Nested
-from anyeig._base.errors import LinAlgError, first_failure, label
-from anyeig._base.matrix import select
-from anyeig._base.options import check_choice
-from anyeig.kalman._dense import FACTORIZATIONS, dense_log_likelihood
-from anyeig.kalman._model import Model, check_count, with_model
+from anyeig._base.backend import Array, ArrayT, Backend, Nested, device
+from anyeig._base.errors import Cause, check_room
+from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, select, to_basis
+from anyeig._base.options import check_choice, whole_number
+from anyeig._dense.eigh import eigh
+from anyeig.kalman._algebra import concat, flatten, gramian, matvec, outer, stability, zeros
+from anyeig.kalman._model import StateSpace, check_constant, refuse, with_model
 from anyeig.kalman._series import Series
 from anyeig.kalman._smoother import (
     Smoother,
@@ -17,6 +18,14 @@ from anyeig.kalman._smoother import (
     is_swamped,
     normalized,
 )
+
+LikelihoodMethod: TypeAlias = Literal["filter", "cholesky", "eigh", "fpl"]
+
+# Forming P takes this many float64 arrays of its size at once: 4.0 to 4.4 by tracemalloc.
+COVARIANCE_COPIES = 4
+
+# The error of Yᵀ P⁻¹ Y is about this times the condition number of P.
+FPL_TOLERANCE = 1e-13
 
 
 def log_likelihood(
@@ -27,7 +36,7 @@ def log_likelihood(
     r: Any,
     *,
     burn_in: int | None = None,
-    method: str = "filter",
+    method: LikelihoodMethod = "filter",
     g: Any = None,
     inputs: Any = None,
     b: Any = None,
@@ -70,32 +79,87 @@ def log_likelihood(
     >>> round(float(kalman.log_likelihood([0.3, -0.1, 0.4], 0.5, 1.0, 1.0, 0.2)), 4)
     -3.3135
     """
-    check_choice("method", method, ("filter", *FACTORIZATIONS))
+    check_choice("method", method, LikelihoodMethod)
     if burn_in is not None:
-        burn_in = check_count("burn_in", burn_in, 0)
-    evaluate = functools.partial(_evaluate, burn_in=burn_in, method=method)
-    return with_model(evaluate, y=y, a=a, c=c, q=q, r=r, g=g, inputs=inputs, b=b, d=d)[1]
+        burn_in = whole_number("burn_in", burn_in, 0)
 
-
-def _evaluate(model: Model, burn_in: int | None, method: str) -> Array:
-    backend, xp = model.backend, model.backend.xp
-    if method == "filter":
-        value = _by_filter(model, burn_in)
-    else:
-        value = dense_log_likelihood(model, burn_in, method)
-    index = first_failure(backend, ~xp.isfinite(value))
-    if index is not None:
-        raise LinAlgError(
-            f"the covariance of {label('y', index)} is singular to working precision, or it "
-            "overflows. Some combination of the outputs gets too little noise from q and r: add "
-            "some to the diagonal of r.",
-            index,
-            "not positive definite",
+    def evaluate(model: StateSpace) -> Array:
+        xp = model.backend.xp
+        if method == "filter":
+            value = _by_filter(model, burn_in)
+        else:
+            value = _by_definition(model, burn_in, method)
+        message = (
+            "is singular to working precision, or it overflows. Some combination of the outputs "
+            "gets too little noise from q and r: add some to the diagonal of r."
         )
-    return xp.astype(value, model.dtype)
+        failed = ~xp.isfinite(value)
+        refuse(model.backend, failed, Cause.NOT_DEFINITE, "the covariance of y", message)
+        return xp.astype(value, model.dtype)
+
+    _, result = with_model(evaluate, y=y, a=a, c=c, q=q, r=r, g=g, inputs=inputs, b=b, d=d)
+    return result
 
 
-def _by_filter(model: Model, burn_in: int | None) -> Array:
+def output_covariance(
+    a: ArrayT | Nested,
+    c: Any,
+    q: Any,
+    r: Any,
+    n_steps: int,
+    *,
+    burn_in: int | None = None,
+    g: Any = None,
+) -> ArrayT:
+    """Return the covariance P = 𝕆 (I ⊗ Q) 𝕆ᵀ + I ⊗ R of `n_steps` stacked outputs.
+
+    Block (t, i) of 𝕆 is C A^(K+t−1−i) for i < K + t, where K is the burn-in.
+
+    Parameters
+    ----------
+    a, c : array, shapes (..., n, n) and (..., p, n)
+        The dynamics.
+    q, r : array, shapes (..., n, n) and (..., p, p)
+        Covariances of the process and measurement noise. A vector stands for a diagonal.
+    n_steps : int
+        The number of outputs, N.
+    burn_in : int, optional
+        The state was zero this many steps before the first output. By default it is
+        stationary, which needs a stable A.
+    g : array, shape (..., n, m), optional
+        Noise-shaping matrix: the process noise is G w, and `q` is m × m.
+
+    Returns
+    -------
+    array, shape (..., N p, N p)
+        Row t p + i belongs to output i at step t.
+
+    Examples
+    --------
+    >>> from anyeig import kalman
+    >>> kalman.output_covariance(1.0, 1.0, 1.0, 0.5, 3, burn_in=1)
+    array([[1.5, 1. , 1. ],
+           [1. , 2.5, 2. ],
+           [1. , 2. , 3.5]])
+    """
+    n_steps = whole_number("n_steps", n_steps, 1)
+    if burn_in is not None:
+        burn_in = whole_number("burn_in", burn_in, 0)
+
+    def form(model: StateSpace) -> Array:
+        for name in "acg":
+            check_constant(name, getattr(model, name), n_steps, f"{name}[:, None]")
+        covariance = _stacked_covariance(model, n_steps, burn_in)
+        return model.backend.xp.astype(covariance, model.dtype, copy=False)
+
+    backend, result = with_model(form, a=a, c=c, q=q, r=r, g=g)
+    failed = ~backend.xp.all(backend.xp.isfinite(result), axis=(-2, -1))
+    message = "overflows. Take fewer steps, or scale q and r down."
+    refuse(backend, failed, Cause.OVERFLOW, "P", message)
+    return result
+
+
+def _by_filter(model: StateSpace, burn_in: int | None) -> Array:
     series, xp = Series(model, burn_in), model.backend.xp
     noise = series.noise(model.q / series.q_unit, model.r / series.r_unit)
     unit_noise, size = normalized(series, noise)
@@ -104,3 +168,115 @@ def _by_filter(model: Model, burn_in: int | None) -> Array:
     value = gaussian_log_density(series.n_observed, log_det, smoother.squares / size)
     is_lost = is_degenerate(series, unit_noise) | is_swamped(series, noise, smoother)
     return select(xp, ~is_lost, value, xp.nan)
+
+
+def _by_definition(model: StateSpace, burn_in: int | None, method: LikelihoodMethod) -> Array:
+    """Return the log-likelihood from a factorisation of the whole of P; NaN if it is singular."""
+    backend, xp = model.backend, model.backend.xp
+    covariance = _stacked_covariance(model, model.y.shape[-2], burn_in)
+    y = flatten(xp, model.y if model.drive is None else model.y - _forced_response(model))
+    is_whole = model.observed is None
+    observed = xp.ones_like(y, dtype=xp.bool) if is_whole else flatten(xp, model.observed)
+
+    # Unlike P, the correlation matrix has eigenvalues that do not depend on the outputs' units.
+    variances = select(xp, observed, backend.detach(diagonal(xp, covariance)), 1.0)
+    weights = select(xp, observed, variances**-0.5)
+    correlation = covariance * outer(weights)
+    finite = xp.all(xp.isfinite(correlation), axis=(-2, -1))[..., None]
+    correlation = xp.where((observed & finite)[..., None], correlation, identity(xp, covariance))
+
+    pivots, coordinates = _decorrelate(backend, correlation, weights * y, method)
+    noise = 8 * epsilon(xp, y) * xp.max(pivots, axis=-1, keepdims=True)
+    pivots = select(xp, finite & (pivots > noise), pivots, xp.nan)
+    return gaussian_log_density(
+        xp.sum(xp.astype(observed, y.dtype), axis=-1),
+        xp.sum(xp.log(pivots) + xp.log(variances), axis=-1),
+        xp.sum(coordinates**2 / pivots, axis=-1),
+    )
+
+
+def _decorrelate(
+    backend: Backend, matrix: Array, y: Array, method: LikelihoodMethod
+) -> tuple[Array, Array]:
+    """Factorise the matrix as T diag(d) Tᵀ with |det T| = 1, and return d and T⁻¹ y."""
+    xp = backend.xp
+    if method != "cholesky":
+        constant = backend.detach(matrix)
+        if method == "eigh":
+            values, vectors = eigh(constant)
+        else:
+            from anyeig._partial import partial_eigh  # slow to import, and seldom needed
+
+            pairs = partial_eigh(constant, matrix.shape[-1], method="fpl", tol=FPL_TOLERANCE)
+            values, vectors = pairs.eigenvalues, pairs.eigenvectors
+        y = matvec(vectors.mT, y)
+        if not backend.is_tracked(matrix):
+            return values, y
+        # Eigenvectors have no derivative at a tie, and P often has ties. So they stay fixed,
+        # and the derivative passes through the matrix that they diagonalise.
+        matrix = to_basis(xp, vectors, matrix)
+    lower = backend.cholesky(matrix)
+    roots = diagonal(xp, lower)
+    return roots**2, roots * matvec(backend.invert_upper(lower.mT).mT, y)
+
+
+def _stacked_covariance(model: StateSpace, n_steps: int, burn_in: int | None) -> Array:
+    """Form P in O(N²): for t ≥ s, its block (t, s) is C A^(t−s) cov(x[s]) Cᵀ."""
+    xp, p = model.backend.xp, model.c.shape[-2]
+    check_room(
+        model.backend,
+        model.a,
+        8 * COVARIANCE_COPIES * math.prod(model.batch) * (n_steps * p) ** 2,
+        f"forming P of shape {(*model.batch, n_steps * p, n_steps * p)}",
+        'Take fewer steps. fit_noise and log_likelihood(method="filter") never form P.',
+    )
+    noise = model.g @ model.q @ model.g.mT
+    start = _start_covariance(model, noise, burn_in)[..., None, :, :]
+    powers = _powers(xp, model.a, n_steps)
+    added = powers @ noise[..., None, :, :] @ powers.mT
+    added = xp.cumulative_sum(added, axis=-3, include_initial=True)[..., :n_steps, :, :]
+    c = model.c[..., None, :, :]
+    cross = (powers @ start @ powers.mT + added) @ c.mT
+    by_lag = (c @ powers)[..., :, None, :, :] @ cross[..., None, :, :, :]
+    by_lag = xp.reshape(by_lag, (*by_lag.shape[:-4], n_steps**2, p, p))
+
+    steps = xp.arange(n_steps, device=device(start))
+    t, s = steps[:, None], steps[None, :]
+    blocks = xp.take(by_lag, xp.reshape(xp.abs(t - s) * n_steps + xp.minimum(t, s), (-1,)), axis=-3)
+    blocks = xp.reshape(blocks, (*blocks.shape[:-3], n_steps, n_steps, p, p))
+    t, s = t[..., None, None], s[..., None, None]
+    r = select(xp, t == s, model.r[..., None, None, :, :])
+    blocks = xp.where(t >= s, blocks, blocks.mT) + r
+    matrix = xp.reshape(xp.moveaxis(blocks, -3, -2), (*blocks.shape[:-4], n_steps * p, n_steps * p))
+    return hermitian_part(xp, matrix)
+
+
+def _start_covariance(model: StateSpace, noise: Array, burn_in: int | None) -> Array:
+    xp = model.backend.xp
+    if burn_in is not None:
+        return gramian(xp, model.a, noise, burn_in)
+    stable, n_terms = stability(model.backend, model.a, model.eps)
+    refuse(model.backend, ~stable, Cause.NOT_STABLE, "a")
+    return select(xp, stable[..., None, None], gramian(xp, model.a, noise, n_terms), xp.nan)
+
+
+def _powers(xp: Any, a: Array, count: int) -> Array:
+    """Return A⁰, A¹, … along a new third axis from the end."""
+    power = a[..., None, :, :]
+    powers = xp.broadcast_to(identity(xp, a), power.shape)
+    while powers.shape[-3] < count:
+        powers, power = xp.concat([powers, powers @ power], axis=-3), power @ power
+    return powers[..., :count, :, :]
+
+
+def _forced_response(model: StateSpace) -> Array:
+    """Return the outputs (..., N, p) that the drive alone causes, from a state of zero."""
+    xp, n_steps = model.backend.xp, model.drive.shape[-2]
+
+    def delayed(rows: Array, lag: int) -> Array:
+        return concat(xp, [zeros(xp, rows, lag, rows.shape[-1]), rows[..., : n_steps - lag, :]], -2)
+
+    states, power, lag = delayed(model.drive, 1), model.a, 1
+    while lag < n_steps:
+        states, power, lag = states + delayed(states, lag) @ power.mT, power @ power, 2 * lag
+    return states @ model.c.mT

@@ -1,21 +1,23 @@
 """Check a state-space model and its data, and bring them to standard shapes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from anyeig._base.backend import Array, Backend, backend_of
-from anyeig._base.errors import LinAlgError, Status, first_failure, label
+from anyeig._base.errors import Cause, Status, first_failure
 from anyeig._base.inputs import as_operands, batch_shape, check_square, to_array
 from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, is_complex, select
 from anyeig._dense.symmetry import asymmetry_tolerance, clean
-from anyeig.kalman._blocks import eye
+from anyeig.kalman._algebra import eye
 
 # A covariance may be this far from semidefinite, relative to its size. That admits
 # single-precision rounding, and a finite-difference check of a definite one, but no typing mistake.
 COVARIANCE_SLACK = 1e-4
 
+ResultT = TypeVar("ResultT")
 
-class Model(NamedTuple):
+
+class StateSpace(NamedTuple):
     """x[t+1] = A x[t] + drive[t] + G w[t] and y[t] = C x[t] + v[t], in double precision."""
 
     backend: Backend
@@ -31,7 +33,7 @@ class Model(NamedTuple):
     observed: Array  # None if nothing is missing
     drive: Array
 
-    def constant(self) -> "Model":
+    def constant(self) -> "StateSpace":
         """Return the model without derivatives, for code that branches on its values."""
         arrays = {name: getattr(self, name) for name in ("a", "c", "g", "y", "drive")}
         arrays = {name: x for name, x in arrays.items() if x is not None}
@@ -40,7 +42,7 @@ class Model(NamedTuple):
         return self._replace(**{name: self.backend.detach(x) for name, x in arrays.items()})
 
 
-def with_model(function: Callable[[Model], Any], **named: Any) -> tuple[Backend, Any]:
+def with_model(function: Callable[[StateSpace], ResultT], **named: Any) -> tuple[Backend, ResultT]:
     """Return the backend, and `function` of the model in whichever of its matrices are named.
 
     The work is thousands of operations on small arrays. The adapter gets it in one piece, so that
@@ -49,14 +51,23 @@ def with_model(function: Callable[[Model], Any], **named: Any) -> tuple[Backend,
     backend = as_operands(**named).backend
     arrays = {name: x for name, x in named.items() if backend_of(x) is not None}
 
-    def whole(runner: Backend, *values: Array) -> Any:
+    def whole(runner: Backend, *values: Array) -> ResultT:
         with runner.exact_arithmetic():
             return function(_as_model(named | dict(zip(arrays, values, strict=True))))
 
     return backend, backend.accelerate(whole, *arrays.values())
 
 
-def _as_model(named: dict[str, Any]) -> Model:
+def refuse(
+    backend: Backend, failed: Array, cause: Cause, subject: str, message: str | None = None
+) -> None:
+    """Raise for the first entry of the batch that has failed. Under a trace, do nothing."""
+    index = first_failure(backend, failed)
+    if index is not None:
+        raise cause.error(subject, index, message)
+
+
+def _as_model(named: dict[str, Any]) -> StateSpace:
     """Check whichever of y, a, c, q, r, g, inputs, b and d are given."""
     backend, arrays, _ = as_operands(**named)
     xp = backend.xp
@@ -66,13 +77,14 @@ def _as_model(named: dict[str, Any]) -> Model:
     dtype = given["a"].dtype
     if is_complex(xp, given["a"]):
         raise TypeError("the model and its data must be real; got complex numbers")
-    as_given = as_operands(a=named["a"])
-    eps = epsilon(as_given.backend.xp, as_given.arrays[0])
-    given = _in_double_precision(backend, named, given)
-    given = _as_matrices(xp, given)
+    own_backend, (own_a,), _ = as_operands(a=named["a"])
+    eps = epsilon(own_backend.xp, own_a)
+    given = _as_matrices(xp, _in_double_precision(backend, named, given))
     batch = batch_shape(**{name: tuple(x.shape[:-2]) for name, x in given.items()})
     for name, x in given.items():
-        _check_finite(backend, name, x)
+        bad = xp.any(xp.isinf(x) if name == "y" else ~xp.isfinite(x), axis=(-2, -1))
+        message = "is not finite. Only y may have gaps, marked by NaN."
+        refuse(backend, bad, Cause.NOT_FINITE, name, message)
     q, r = (
         _as_covariance(backend, name, given[name], named[name]) if name in given else None
         for name in "qr"
@@ -86,16 +98,7 @@ def _as_model(named: dict[str, Any]) -> Model:
             y, observed = select(xp, ~missing, y), ~missing
     drive = given["inputs"] @ given["b"].mT if "b" in given else None
     g = given["g"] if "g" in given else identity(xp, a)
-    return Model(backend, dtype, eps, batch, a, given["c"], g, q, r, y, observed, drive)
-
-
-def check_count(name: str, value: Any, least: int) -> int:
-    """Return a whole number that is at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}; got {value}")
-    return int(value)
+    return StateSpace(backend, dtype, eps, batch, a, given["c"], g, q, r, y, observed, drive)
 
 
 def check_constant(name: str, x: Array | None, n_steps: int, batched: str) -> None:
@@ -167,15 +170,6 @@ def _as_matrices(xp: Any, given: dict[str, Array]) -> dict[str, Array]:
     return result
 
 
-def _check_finite(backend: Backend, name: str, x: Array) -> None:
-    xp = backend.xp
-    bad = xp.isinf(x) if name == "y" else ~xp.isfinite(x)
-    index = first_failure(backend, xp.any(bad, axis=(-2, -1)))
-    if index is not None:
-        message = f"{label(name, index)} is not finite. Only y may have gaps, marked by NaN."
-        raise LinAlgError(message, index, "not finite")
-
-
 def _as_covariance(backend: Backend, name: str, x: Array, original: Any) -> Array:
     xp = backend.xp
     if backend.is_readable(x):
@@ -187,12 +181,7 @@ def _as_covariance(backend: Backend, name: str, x: Array, original: Any) -> Arra
         scale = select(xp, scale > 0, scale, 1.0)
         plain = plain / scale[..., None, :] / scale[..., None]
         lowest = backend.eigh(plain, vectors=False)[0][..., 0]
-        for cause, failed in (
-            ("not symmetric", status != Status.OK),
-            ("not positive semidefinite", lowest < -COVARIANCE_SLACK),
-        ):
-            index = first_failure(backend, failed)
-            if index is not None:
-                message = f"{label(name, index)} is {cause}, so it is not a covariance matrix."
-                raise LinAlgError(message, index, cause)
+        refuse(backend, status != Status.OK, Cause.NOT_SYMMETRIC, name)
+        message = "is not positive semidefinite, so it is not a covariance matrix."
+        refuse(backend, lowest < -COVARIANCE_SLACK, Cause.NOT_SEMIDEFINITE, name, message)
     return hermitian_part(xp, x)

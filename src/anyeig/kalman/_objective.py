@@ -1,18 +1,109 @@
-"""The log-likelihood of a series as a function of the free parameters of Q and R."""
+"""The log-likelihood as a function of the free parameters of Q and R, and their uncertainty."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from anyeig._base.backend import Array
-from anyeig._base.matrix import diagonal, hermitian_part, identity, indices, select
-from anyeig.kalman._blocks import apply, block_diagonal, eye, flatten
-from anyeig.kalman._parameters import Parameters
+from anyeig._base.backend import Array, Backend, device
+from anyeig._base.errors import check_room
+from anyeig._base.matrix import diagonal, hermitian_part, identity, indices, recompose, select
+from anyeig.kalman._algebra import block_diagonal, eye, flatten, matvec, outer
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density, normalized
+
+# A fit holds at least this many float64 arrays as large as the basis.
+BASIS_COPIES = 4
 
 # This share of its diagonal lifts the information above its rounding errors.
 RIDGE = 1e-11
 # A unit of noise that adds less than this to the variance of the outputs adds only rounding.
 HIDDEN = 1e-13
+
+# An eigenvalue of the equilibrated information below this is rounding error.
+FLAT = 1e-11
+# A parameter takes part in a flat direction if it has this share of the squared length.
+INVOLVED = 1e-8
+
+
+class Parameters:
+    """An orthonormal basis of the matrices diag(Q, R) that a structure allows.
+
+    Q is m × m and R is p × p. The diagonal entries come first.
+    """
+
+    def __init__(self, backend: Backend, like: Array, m: int, p: int, *, full: bool) -> None:
+        self.backend, self.xp, self.n_noises = backend, backend.xp, m
+        self.order = order = m + p
+        entries = [(i, i) for i in range(order)]
+        if full:
+            blocks = (range(m), range(m, order))
+            entries += [(i, j) for block in blocks for i in block for j in block if j < i]
+        self.count = len(entries)
+        self.is_diagonal = self.count == order
+        check_room(
+            backend,
+            like,
+            8 * BASIS_COPIES * self.count * order**2,
+            f"fitting {self.count:,} parameters",
+            'Fit fewer, with structure="diagonal" or g.',
+        )
+        rows = [[0.0] * order**2 for _ in entries]
+        for row, (i, j) in zip(rows, entries, strict=True):
+            row[i * order + j] = row[j * order + i] = 1.0 if i == j else math.sqrt(0.5)
+        self._rows = self.xp.asarray(rows, dtype=like.dtype, device=device(like))
+        self.basis = self.xp.reshape(self._rows, (self.count, order, order))
+        self.identity = self.vector(identity(self.xp, self.basis))
+
+    def matrix(self, vector: Array) -> Array:
+        return self.xp.reshape(vector @ self._rows, (*vector.shape[:-1], self.order, self.order))
+
+    def vector(self, matrix: Array) -> Array:
+        return flatten(self.xp, matrix) @ self._rows.mT
+
+    def split(self, matrix: Array) -> tuple[Array, Array]:
+        """Return the blocks Q and R."""
+        m = self.n_noises
+        return matrix[..., :m, :m], matrix[..., m:, m:]
+
+    def congruence(self, left: Array, right: Array) -> Array:
+        """Return the matrix of the map X ↦ left X right, whose row i is the image of basis i."""
+        return self.vector(left[..., None, :, :] @ self.basis @ right[..., None, :, :])
+
+    def eigh(self, vector: Array) -> tuple[Array, Array]:
+        """Return the eigenpairs of Q, then those of R."""
+        xp = self.xp
+        if self.is_diagonal:
+            return vector, identity(xp, vector) + xp.zeros_like(vector)[..., None]
+        pairs = [self.backend.eigh(x, vectors=True) for x in self.split(self.matrix(vector))]
+        values, vectors = zip(*pairs, strict=True)
+        return xp.concat(values, axis=-1), block_diagonal(xp, *vectors)
+
+    def principal_axes(self, vectors: Array) -> Array:
+        """Return the rotation of the basis whose first `order` rows are those eigenspaces."""
+        return vectors if self.is_diagonal else self.congruence(vectors, vectors.mT)
+
+    def trace_form(self, left: Array, right: Array) -> Array:
+        """Return Re tr(left Eᵢ right Eⱼ) for the basis E, summed over the third axis from last."""
+        xp, order = self.xp, self.order
+        if self.is_diagonal:
+            return xp.real(xp.sum(left * right.mT, axis=-3))
+        products = xp.real(flatten(xp, left).mT @ flatten(xp, right.mT))
+        batch = products.shape[:-2]
+        products = xp.moveaxis(xp.reshape(products, (*batch, *[order] * 4)), -3, -2)
+        return self._rows @ xp.reshape(products, (*batch, order**2, order**2)) @ self._rows.mT
+
+    def function(self, vector: Array, f: Callable[[Array], Array]) -> Array:
+        """Apply `f` to the eigenvalues."""
+        if self.is_diagonal:
+            return f(vector)
+        values, vectors = self.backend.eigh(self.matrix(vector), vectors=True)
+        return self.vector(recompose(self.xp, vectors, f(values)))
+
+    def product(self, x: Array, y: Array) -> Array:
+        """Return (X Y + Y X) / 2."""
+        if self.is_diagonal:
+            return x * y
+        return self.vector(self.matrix(x) @ self.matrix(y))
 
 
 class Point(NamedTuple):
@@ -54,7 +145,8 @@ class Objective:
     def smoother(self, parameters: Array) -> Smoother:
         """Smooth the series under these parameters, `normalized`, and take no derivatives."""
         step, start = self.noise(parameters[..., None, :])
-        return Smoother(self.series, normalized(self.series, Noise(step[0, ...], start[0, ...]))[0])
+        noise, _ = normalized(self.series, Noise(step[0, ...], start[0, ...]))
+        return Smoother(self.series, noise)
 
     def at(self, parameters: Array) -> Point:
         """Evaluate at the best multiple of `parameters`, which has a closed form."""
@@ -70,12 +162,11 @@ class Objective:
         value = gaussian_log_density(series.n_observed, log_det, series.freedom)
         seen, expected = smoother.score_terms(directions)
         score = xp.moveaxis((seen / scale - expected) / (2 * scale), 0, -1)
-        local = apply(axes, parameters) / size[..., None]
+        local = matvec(axes, parameters) / size[..., None]
         information = self._information(smoother, axes, directions, local, xp.moveaxis(seen, 0, -1))
         information = information / scale[..., None, None] ** 3
-        value = select(
-            xp, xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1)), value, xp.nan
-        )
+        is_finite = xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1))
+        value = select(xp, is_finite, value, xp.nan)
         return Point(parameters * (scale / size)[..., None], value, axes, score, information)
 
     def _information(
@@ -93,7 +184,7 @@ class Objective:
         rows = others.mT @ smoother.information(self.noise(others @ axes), directions)
         left_out = unit - others.mT @ others
         information = rows + left_out @ rows.mT
-        own = (seen / 2 - apply(information, local)) / select(xp, local != 0, local, 1.0)
+        own = (seen / 2 - matvec(information, local)) / select(xp, local != 0, local, 1.0)
         return hermitian_part(xp, information + left_out * own[..., None])
 
     def curvature(self, point: Point) -> Array:
@@ -113,3 +204,29 @@ def _hidden_parameters(series: Series, space: Parameters) -> Array:
     effects = block_diagonal(xp, effects, eye(xp, effects, series.p))
     seen = space.function(space.vector(effects), lambda x: xp.astype(x > HIDDEN, x.dtype))
     return identity(xp, seen) - space.congruence(space.matrix(seen), space.matrix(seen))
+
+
+def undetermined(objective: Objective, information: Array) -> Array:
+    """Tell which parameters can change, along with others, without changing the likelihood.
+
+    P is linear in the parameters, so these directions are the same everywhere. They are best
+    read from the `information` at a point far from singular.
+    """
+    xp = objective.series.xp
+    own = diagonal(xp, information)
+    unit = (own + 1e-3 * xp.max(own, axis=-1, keepdims=True)) ** -0.5
+    vectors: Array
+    values, vectors = objective.series.backend.eigh(information * outer(unit), vectors=True)
+    return matvec(vectors**2, xp.astype(values < FLAT, values.dtype)) > INVOLVED
+
+
+def standard_errors(objective: Objective, optimum: Point, undetermined: Array) -> Array:
+    """Return the standard error of each entry of diag(Q, R): infinite if it is undetermined."""
+    xp, space = objective.series.xp, objective.space
+    information = objective.curvature(optimum)
+    unit = diagonal(xp, information) ** -0.5
+    axes = unit[..., None] * optimum.axes
+    scaled = information * outer(unit)
+    errors = xp.sqrt(xp.abs(xp.sum(axes * xp.linalg.solve(scaled, axes), axis=-2)))
+    known = space.matrix(xp.astype(undetermined, errors.dtype)) == 0
+    return select(xp, known, space.matrix(errors), xp.inf)

@@ -1,4 +1,13 @@
-"""A series with its known dynamics, in units that make every output and state of order one."""
+"""The smoother's equations for one series: its steps, its start, and the units of both.
+
+The smoother makes this function of the states x and their adjoints s = (r, u) stationary:
+
+    Σ  ½ sᵀ Ω s + sᵀ [A; C] x[t] − rᵀ x[t+1] − sᵀ source[t],      Ω = cov(G w, v)
+
+There, u is P⁻¹ Y. Eliminating u would need R⁻¹, which a singular R lacks. So a covariance Π is
+moved from each state into the noise of the step that follows it. That changes no output, and
+the matrix to invert becomes C Π Cᵀ + R.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -13,14 +22,24 @@ from anyeig._base.matrix import (
     may_hold,
     recompose,
     select,
+    to_basis,
 )
-from anyeig.kalman._blocks import block_diagonal, concat, eye, inner, outer, pad, zeros
-from anyeig.kalman._chain import Chain, Plan
-from anyeig.kalman._frame import has_spread
-from anyeig.kalman._model import Model
-from anyeig.kalman._sharing import share_steps
-from anyeig.kalman._start import gramian, stability
-from anyeig.kalman._steps import Steps
+from anyeig.kalman._algebra import (
+    block_diagonal,
+    concat,
+    eye,
+    gramian,
+    has_spread,
+    inner,
+    left_divide,
+    outer,
+    pad,
+    stability,
+    transposed,
+    zeros,
+)
+from anyeig.kalman._chain import Chain, Grouping, Sharing, share_steps
+from anyeig.kalman._model import StateSpace
 
 # A direction of the first state is unseen if the outputs explain less than this share of its
 # variance. That leaves a few thousand rounding errors of room where the share is exactly zero.
@@ -32,7 +51,70 @@ SMALL_BATCH = 4
 LONG_HORIZON = 256
 # Smoothing holds at least this many float64 a step for each state and output: 2.8 to 5.7 by
 # tracemalloc, without gaps.
-COPIES = 2
+SERIES_COPIES = 2
+
+
+class TimeSteps:
+    """The time steps of a series, with u eliminated.
+
+    `observed` has a row of zeros and ones for each row of `sharing`; None means all ones.
+    The chain's x and r are along the columns of `frame`; sources and adjoints are not.
+
+    Attributes
+    ----------
+    forms : the table of the steps' forms.
+    log_det : the sum of ln det of their pivots.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        dynamics: Array,
+        noise: Array,
+        shift: Array,
+        sharing: Sharing,
+        observed: Array | None,
+        frame: Array,
+    ) -> None:
+        self._sharing = sharing
+        self._xp = xp = backend.xp
+        self._n = n = dynamics.shape[-1]
+        p = dynamics.shape[-2] - n
+        noise = noise + dynamics @ shift @ dynamics.mT - pad(xp, shift, 0, p)
+        whole = block_diagonal(xp, frame, eye(xp, frame, p))
+        dynamics, noise = whole.mT @ dynamics @ frame, to_basis(xp, whole, noise)
+        border = concat(xp, [dynamics, noise[..., :n]], axis=-1)[..., None, :, :]
+        state_rows, output_rows = border[..., :n, :], border[..., n:, :]
+        pivot = noise[..., None, n:, n:]
+        if observed is None:
+            weights, precision, log_det = left_divide(backend, pivot, output_rows)
+        else:
+            both = outer(observed)
+            pivot = pivot * both + identity(xp, pivot) * (1 - both)
+            weights, precision, log_det = left_divide(
+                backend, pivot, output_rows * observed[..., None]
+            )
+            precision = precision * both
+        self.log_det = sharing.total(log_det)
+        pick_r = eye(xp, noise, n, 2 * n, k=n)
+        above = dynamics[..., None, :n, :].mT @ pick_r
+        self.forms = concat(xp, [above, state_rows], axis=-2) - output_rows.mT @ weights
+        # s = lift @ (x, r) + precision @ source
+        self._lift = concat(xp, [frame[..., None, :, :] @ pick_r, -weights], axis=-2)
+        self._precision = pad(xp, precision, n, 0)
+
+    def loads(self, sources: Array) -> Array:
+        return self._sharing.times(sources, self._lift)
+
+    def adjoints(self, unknowns: Array, sources: Array) -> Array:
+        """Return each step's s from its (x, r)."""
+        times = self._sharing.times
+        return times(unknowns, transposed(self._xp, self._lift)) + times(sources, self._precision)
+
+    def adjoint_variance(self, blocks: Array) -> Array:
+        """Return the sum of var(s) over the steps, from the chain's inverse blocks."""
+        own = self._sharing.repeats[:, None, None] * self._precision
+        return self._xp.sum(self._lift @ blocks @ self._lift.mT + own, axis=-3)
 
 
 class Noise(NamedTuple):
@@ -43,7 +125,7 @@ class Noise(NamedTuple):
 
 
 class Series:
-    """All that the likelihood needs apart from Q and R.
+    """All that the likelihood needs apart from Q and R, with outputs and states of order one.
 
     Attributes
     ----------
@@ -51,14 +133,14 @@ class Series:
     dynamics, shaping : A above C, and G.
     sources : (−drive, y) for each step.
     start_source : minus the mean of the first state.
-    sharing, observed : which steps have the same gaps, and the table of those (see `Steps`).
+    sharing, observed : which steps have the same gaps, and the table of those (see `TimeSteps`).
     counts, n_observed : how many values each output has, and their sum.
     freedom : what a diffuse start leaves of `n_observed`.
     untracked : which states share in an explosive one that no output sees.
     log_jacobian : what the change of units took from ln det P.
     """
 
-    def __init__(self, model: Model, burn_in: int | None = None) -> None:
+    def __init__(self, model: StateSpace, burn_in: int | None = None) -> None:
         self.backend = backend = model.backend
         self.xp = xp = backend.xp
         self.n_steps, self.p = model.y.shape[-2:]
@@ -67,7 +149,7 @@ class Series:
         check_room(
             backend,
             model.a,
-            8 * COPIES * count * self.n_steps * (n + self.p),
+            8 * SERIES_COPIES * count * self.n_steps * (n + self.p),
             f"smoothing {count:,} series of {self.n_steps:,} steps with {n:,} states",
             "Pass the batch in parts, or fewer steps.",
         )
@@ -101,7 +183,7 @@ class Series:
         self.n_observed = self.freedom = xp.sum(self.counts, axis=-1)
         self.log_jacobian = 2 * xp.sum(self.counts * xp.log(self.output_unit), axis=-1)
         few_forms = self.observed is None and count <= SMALL_BATCH
-        self.plan = Plan(backend, n, self.sharing, few_forms=few_forms)
+        self.grouping = Grouping(backend, n, self.sharing, few_forms=few_forms)
 
         if burn_in is None:
             stable, self._n_terms = stability(backend, model.a, model.eps)
@@ -129,11 +211,13 @@ class Series:
         # Slow poles that lie close together take many steps to be told apart.
         late = gramian(xp, self.a.mT, self.c.mT @ self.c, min(self.n_steps, LONG_HORIZON))
         late = late * _reciprocal(xp, xp.linalg.trace(late))[..., None, None]
-        return (
-            self.shaping.mT
-            @ (self._observability + select(xp, xp.isfinite(late), late))
-            @ self.shaping
-        )
+        effects = self._observability + select(xp, xp.isfinite(late), late)
+        return self.shaping.mT @ effects @ self.shaping
+
+    def observed_by_step(self) -> Array:
+        """Return the zeros and ones (..., N, p) of a series that has gaps."""
+        table: Array = self.observed
+        return self.sharing.expand(table[..., None])[..., 0]
 
     def prior(self, covariance: Array) -> Array:
         """Return the chain's start: the first state has this covariance, unless it is diffuse."""
@@ -176,7 +260,7 @@ class Series:
         unseen = _null_projector(backend, self._observability)
         own = unseen @ a @ unseen
         leak = concat(xp, [a @ unseen - own, c @ unseen], axis=-2)
-        is_slow = stability(backend, own * (1 - 1 / (1 + self.n_steps)), epsilon(xp, a))[0]
+        is_slow, _ = stability(backend, own * (1 - 1 / (1 + self.n_steps)), epsilon(xp, a))
         explodes = diffuse & ~is_slow & (inner(xp, leak, leak) < UNSEEN**2)
         self.untracked = explodes[..., None] & (diagonal(xp, unseen) > UNSEEN)
         self.a = self.a - select(xp, explodes[..., None, None], own)
@@ -188,10 +272,9 @@ class Series:
         unit = identity(xp, self.a)
         # Under unit noise and a unit prior, the start block is the variance that is explained.
         noise = eye(xp, unit, n + self.p)
-        steps = Steps(
-            backend, backend.detach(self.dynamics), noise, unit, self.sharing, self.observed, unit
-        )
-        chain = Chain(self.plan, steps.forms, zeros(xp, unit, 2 * n, 2 * n))
+        dynamics = backend.detach(self.dynamics)
+        steps = TimeSteps(backend, dynamics, noise, unit, self.sharing, self.observed, unit)
+        chain = Chain(self.grouping, steps.forms, zeros(xp, unit, 2 * n, 2 * n))
         return _null_projector(backend, chain.start_block)
 
 

@@ -1,20 +1,24 @@
-"""The exact likelihood of a series, its score and its information, in O(N)."""
+"""Solve a series under one noise in O(N): its states, likelihood, derivatives and steady gain."""
 
 import math
 
-from anyeig._base.backend import Array
-from anyeig._base.matrix import diagonal, from_basis, identity, may_hold, select, to_basis
-from anyeig.kalman._blocks import block_diagonal, flatten, in_blocks, inner
-from anyeig.kalman._chain import Chain
-from anyeig.kalman._frame import has_spread, state_frame
-from anyeig.kalman._series import Noise, Series
-from anyeig.kalman._start import gramian
-from anyeig.kalman._steps import Steps
+from anyeig._base.backend import Array, Backend
+from anyeig._base.matrix import diagonal, epsilon, from_basis, identity, may_hold, select, to_basis
+from anyeig.kalman._algebra import (
+    block_diagonal,
+    flatten,
+    gramian,
+    has_spread,
+    in_parts,
+    inner,
+    pad,
+)
+from anyeig.kalman._chain import Alike, Chain, Group
+from anyeig.kalman._series import Noise, Series, TimeSteps
 
 # Directions are solved together until their sources hold this many numbers. That bounds the
 # memory; on three fits of 10⁴ steps, CPU time was within 15% from 2e4 to 1e6.
-BLOCK_ELEMENTS = 50_000
-
+MOST_SOURCES = 50_000
 # Outputs whose noises are this close to perfectly correlated leave two or three digits.
 DEGENERATE = 1e-13
 # Π is at least this share of R: well above rounding, and too small to cause any.
@@ -28,6 +32,12 @@ ACCURACY = 1e-5
 # This multiple of the noise is rounded differently, and pivoted alike.
 NUDGE = 0.99
 
+# States are nearly dependent if their correlation matrix has an eigenvalue below this.
+DEPENDENT = 1e-4
+
+# 8¹¹ steps. Only a filter with a pole on the unit circle has not forgotten its start by then.
+GROUP_SIZE, MAX_JOINS = 8, 11
+
 
 class Smoother:
     """A series smoothed under one noise model, which should be `normalized`.
@@ -40,16 +50,16 @@ class Smoother:
     def __init__(self, series: Series, noise: Noise) -> None:
         self._series, self.noise = series, noise
         backend, xp, n = series.backend, series.xp, series.n
-        shift = state_shift(series, noise)
-        self._frame = frame = state_frame(backend, shift)
+        shift = _state_shift(series, noise)
+        self._frame = frame = _state_frame(backend, shift)
         # Without some noise of its own, an unstable state would overflow in a long segment.
         trace = xp.sum(diagonal(xp, backend.detach(noise.step))[..., n:], axis=-1)
         shift = shift + identity(xp, shift) * (LEAST_SHIFT * trace[..., None, None])
-        self._steps = steps = Steps(
+        self._steps = steps = TimeSteps(
             backend, series.dynamics, noise.step, shift, series.sharing, series.observed, frame
         )
         start = to_basis(xp, block_diagonal(xp, frame, frame), series.prior(noise.start - shift))
-        self._chain = Chain(series.plan, steps.forms, start)
+        self._chain = Chain(series.grouping, steps.forms, start)
         self.log_det = self._chain.log_det + steps.log_det
 
         self._unknowns, self._adjoints, self._first = self._solve(
@@ -69,12 +79,10 @@ class Smoother:
 
     def prediction_errors(self) -> Array:
         """Return about how far each observed output is from what all the others predict."""
-        series, n = self._series, self._series.n
+        series, xp, n = self._series, self._series.xp, self._series.n
         total = self._steps.adjoint_variance(self._chain.inverse_blocks())
-        variance = diagonal(series.xp, total)[..., n:] / series.counts
-        return (
-            self._adjoints[..., n:] / select(series.xp, variance > 0, variance, 1.0)[..., None, :]
-        )
+        variance = diagonal(xp, total)[..., n:] / series.counts
+        return self._adjoints[..., n:] / select(xp, variance > 0, variance, 1.0)[..., None, :]
 
     def score_terms(self, directions: Noise) -> tuple[Array, Array]:
         """Return Yᵀ P⁻¹ Ṗ P⁻¹ Y and tr(P⁻¹ Ṗ). The score is half their difference."""
@@ -91,17 +99,17 @@ class Smoother:
         xp = self._series.xp
         each = math.prod(self._adjoints.shape)
         step_products, start_products = [], []
-        blocks = [in_blocks(x, each, BLOCK_ELEMENTS) for x in directions]
-        for step, start in zip(*blocks, strict=True):
+        parts = [in_parts(x, each, MOST_SOURCES) for x in directions]
+        for step, start in zip(*parts, strict=True):
             _, adjoints, first = self._solve(self._adjoints @ step, self._first @ start)
             step_products.append(self._adjoints.mT @ adjoints)
             start_products.append(self._first.mT @ first)
-        rows = [
+        by_steps, by_start = (
             xp.moveaxis(flatten(xp, xp.concat(products)), 0, -2)
             @ xp.moveaxis(flatten(xp, direction), 0, -1)
             for products, direction in zip((step_products, start_products), columns, strict=True)
-        ]
-        return (rows[0] + rows[1]) / 2
+        )
+        return (by_steps + by_start) / 2
 
     def _solve(self, sources: Array, start_source: Array) -> tuple[Array, Array, Array]:
         """Return the chain's unknowns, each step's adjoint, and that of the first state."""
@@ -121,11 +129,56 @@ def normalized(series: Series, noise: Noise) -> tuple[Noise, Array]:
     return Noise(*(x / size[..., None, None] for x in noise)), size
 
 
-def state_shift(series: Series, noise: Noise) -> Array:
+def _state_shift(series: Series, noise: Noise) -> Array:
     """Return Π, the noise that n steps leave in the state: by then it has reached the outputs."""
     n = series.n
     shift = gramian(series.xp, series.a, noise.step[..., :n, :n], n)
     return series.backend.detach(shift)
+
+
+def _state_frame(backend: Backend, covariance: Array) -> Array:
+    """Return orthogonal axes along which the states are far from dependent.
+
+    Elimination is indifferent to a variance that is tiny along an axis, but loses the square of
+    the condition number to one that is not. The given axes stay if they can, since the growth of
+    a trend usually follows them.
+    """
+    xp = backend.xp
+    unit = identity(xp, covariance)
+    if covariance.shape[-1] == 1:
+        return unit
+    dependent = ~has_spread(backend, covariance, DEPENDENT, -1e-300)  # a zero variance passes
+    if not may_hold(backend, dependent):
+        return unit
+    dependent = dependent & xp.all(xp.isfinite(covariance), axis=(-2, -1))
+    dependent = dependent[..., None, None]
+    axes = backend.eigh(xp.where(dependent, covariance, unit), vectors=True)[1]
+    return xp.where(dependent, axes, unit)
+
+
+def steady_gain(series: Series, noise: Noise) -> Array:
+    """Return P Cᵀ (C P Cᵀ + R)⁻¹ in standard units, P being the error of the predicted state.
+
+    That is the limit of ever longer segments.
+    """
+    xp, n = series.xp, series.n
+    eps = epsilon(xp, noise.step)
+    noise, _ = normalized(series, noise)
+    # An unstable state that no noise reaches would get no gain, and the filter would diverge.
+    trace = identity(xp, series.a) * (eps * diagonal(xp, noise.step)[..., None, :n] + eps**2)
+    noise = Noise(noise.step + pad(xp, trace, 0, series.p), noise.start)
+    shift = _state_shift(series, noise)
+    frame, one = _state_frame(series.backend, shift), Alike(xp, shift, 1)
+    form = TimeSteps(series.backend, series.dynamics, noise.step, shift, one, None, frame).forms
+    group = Group(series.backend, form, n, GROUP_SIZE)
+    for _ in range(MAX_JOINS):
+        memory = form[..., n:, :n]
+        if xp.all(inner(xp, memory, memory) < eps):
+            break
+        form = group.eliminate(group.assemble(form)).form[..., None, :, :]
+    cross = series.c @ (from_basis(xp, frame, form[..., 0, n:, n:]) + shift)
+    gain = xp.linalg.solve(cross @ series.c.mT + noise.step[..., n:, n:], cross).mT
+    return select(xp, ~series.untracked[..., None], gain, xp.nan)
 
 
 def is_degenerate(
@@ -158,7 +211,7 @@ def is_swamped(series: Series, noise: Noise, smoother: Smoother | None = None) -
 
 def _output_noise(series: Series, noise: Noise) -> Array:
     n = series.n
-    return series.c @ state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
+    return series.c @ _state_shift(series, noise) @ series.c.mT + noise.step[..., n:, n:]
 
 
 def gaussian_log_density(count: Array, log_det: Array, squares: Array) -> Array:

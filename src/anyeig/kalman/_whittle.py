@@ -1,21 +1,22 @@
 """A stand-in for the likelihood whose cost does not grow with N: Whittle's, with its ends.
 
 Bend time into a circle, and let the state jump by a free δ where the ends meet. That is the model
-with a diffuse start, and given δ its frequencies are independent. At each, the rows L that
-annihilate [A − z; C] remove the state from the disturbances (G w, v). What is left has the
-covariance S = L Ω Lᴴ, which is finite at a pole.
+with a diffuse start, and given δ its frequencies ω = (2k + 1) π / N are independent. At each, the
+rows L that annihilate [A − z; C] remove the state from the disturbances (G w, v). What is left has
+the covariance S = L Ω Lᴴ, which is finite at a pole.
 
-The approximations are those of `periodogram` and `_fill_gaps`, and that every start is diffuse.
+There are three approximations: every start is diffuse, gaps are filled, and a smooth weight on the
+frequencies is linear between a few dozen *nodes*, so that a sum needs only the moments around each.
 """
 
+import itertools
 import math
+from typing import Any, NamedTuple
 
-from anyeig._base.backend import Array
+from anyeig._base.backend import Array, device
 from anyeig._base.matrix import adjoint, diagonal, identity, select
-from anyeig.kalman._blocks import concat, eye, in_blocks, outer
-from anyeig.kalman._objective import Point
-from anyeig.kalman._parameters import Parameters
-from anyeig.kalman._periodogram import periodogram
+from anyeig.kalman._algebra import concat, eye, in_parts, outer
+from anyeig.kalman._objective import Parameters, Point
 from anyeig.kalman._series import Series
 from anyeig.kalman._smoother import Smoother
 
@@ -26,17 +27,22 @@ FLOOR = 1e-12
 # The information on a jump that no output sees.
 LEAST_INFORMATION = 1e-3
 # Starts are evaluated together until an array holds this many numbers. That bounds the memory.
-BLOCK_ELEMENTS = 500_000
+MOST_AT_NODES = 500_000
+
+# From one node to the next, det(z − A) changes by about this share.
+NODE_SPACING = 0.3
+# Rounding hides how that determinant changes below this share of its largest value.
+NEGLIGIBLE = 1e-12
 
 
-class Spectrum:
+class Whittle:
     """The stand-in for a series. The noise of `smoother` matters only for what fills the gaps."""
 
     def __init__(self, series: Series, space: Parameters, smoother: Smoother) -> None:
         self._space, self._n_steps = space, series.n_steps
         xp, n, p = series.xp, series.n, series.p
         disturbances, self._added = _fill_gaps(series, smoother)
-        z, self._count, mean, scatter = periodogram(xp, disturbances, series.a)
+        z, self._count, mean, scatter = _periodogram(xp, disturbances, series.a)
         dynamics = xp.astype(series.dynamics, z.dtype)[..., None, :, :]
         pencil = dynamics - (1 + OFFSET / series.n_steps) * z * eye(xp, z, n + p, n)
         rows = adjoint(xp, xp.linalg.qr(pencil, mode="complete")[0][..., n:])
@@ -48,15 +54,14 @@ class Spectrum:
     def at(self, starts: Array) -> Point:
         """Evaluate parameters stacked along the first axis like `Objective.at`, less a constant."""
         each = math.prod(self._mean.shape[:-2]) * self._space.order**2
-        blocks = in_blocks(starts, each, BLOCK_ELEMENTS)
-        return Point(*map(self._space.xp.concat, zip(*map(self._at, blocks), strict=True)))
+        parts = in_parts(starts, each, MOST_AT_NODES)
+        return Point(*map(self._space.xp.concat, zip(*map(self._at, parts), strict=True)))
 
     def information(self) -> Array:
         """Return the expected information where Q and R are the identity."""
         xp, response = self._space.xp, self._response
-        precision = adjoint(xp, response) @ xp.linalg.solve(
-            response @ adjoint(xp, response), response
-        )
+        transpose = adjoint(xp, response)
+        precision = transpose @ xp.linalg.solve(response @ transpose, response)
         return self._space.trace_form(self._count * precision, precision)
 
     def unfilled(self, parameters: Array) -> Array:
@@ -75,9 +80,8 @@ class Spectrum:
         response = self._response @ xp.astype(vectors, jump.dtype)[..., None, :, :]
         spectrum = (response * variances[..., None, :]) @ adjoint(xp, response)
         size = diagonal(xp, spectrum) + xp.mean(variances, axis=-1, keepdims=True) / self._n_steps
-        spectrum = (
-            spectrum + identity(xp, spectrum) * select(xp, size > 0, FLOOR * size, 1.0)[..., None]
-        )
+        floor = select(xp, size > 0, FLOOR * size, 1.0)
+        spectrum = spectrum + identity(xp, spectrum) * floor[..., None]
         precision = xp.linalg.inv(spectrum)
 
         pull = count * adjoint(xp, precision @ jump)
@@ -92,9 +96,8 @@ class Spectrum:
         weights, link = precision @ response, pull @ response
         response_precision = adjoint(xp, response) @ weights
         seen = adjoint(xp, weights) @ scatter @ weights
-        expected = self._total(
-            count * response_precision - adjoint(xp, link) @ doubt @ link / count
-        )
+        lost_to_jump = adjoint(xp, link) @ doubt @ link / count
+        expected = self._total(count * response_precision - lost_to_jump)
         freedom = xp.sum(diagonal(xp, expected) * variances[..., 0, :], axis=-1)
         scale = xp.sum(self._total(precision * scatter.mT), axis=(-2, -1)) / freedom
         log_det = 2 * xp.sum(count[..., 0, 0] * xp.linalg.slogdet(spectrum)[1], axis=-1)
@@ -119,12 +122,77 @@ def _fill_gaps(series: Series, smoother: Smoother) -> tuple[Array, Array]:
     xp, n, disturbances = series.xp, series.n, smoother.disturbances()
     if series.observed is None:
         return disturbances, xp.zeros_like(series.counts)[..., None, :]
-    observed = series.sharing.expand(series.observed[..., None])[..., 0]
+    observed = series.observed_by_step()
     # A long gap says nothing about the values far from it.
     pairs = xp.sum(observed * xp.roll(observed, 1, axis=-2), axis=-2)
     share = xp.maximum(pairs / series.counts, series.counts / series.n_steps)
     errors, odds = smoother.prediction_errors(), (1 / share - 1)[..., None, :]
-    variance = (
-        xp.sum(errors**2, axis=-2, keepdims=True) * odds / (share * series.n_steps)[..., None, :]
-    )
+    squares = xp.sum(errors**2, axis=-2, keepdims=True)
+    variance = squares * odds / (share * series.n_steps)[..., None, :]
     return disturbances + (errors * odds) @ eye(xp, errors, series.p, n + series.p, k=n), variance
+
+
+class Periodogram(NamedTuple):
+    """The transforms s around each node z = e^(iω). Each field has shape (..., nodes, i, j).
+
+    They are divided by z, which makes that of a pulse in the last step a constant.
+    """
+
+    z: Array
+    count: Array  # how many frequencies belong to the node
+    mean: Array
+    scatter: Array  # the sum of (s − mean) (s − mean)ᴴ
+
+
+def _periodogram(xp: Any, values: Array, a: Array) -> Periodogram:
+    """Summarise `values` (..., N, k), most finely near the poles of `a`."""
+    n_steps = values.shape[-2]
+    places = xp.arange(n_steps // 2, dtype=values.dtype, device=device(values))[:, None]
+    z = _turn(xp, (places + 0.5) / n_steps)
+    rows = xp.fft.rfft(values, n=2 * n_steps, axis=-2)[..., 1:n_steps:2, :]
+    rows = concat(xp, [xp.ones_like(z), rows * (xp.conj(z) / math.sqrt(n_steps))], axis=-1)
+
+    nodes = _nodes(xp, a, z)
+    # A frequency is shared between the node at or below it and the next one.
+    bounds = xp.astype(xp.concat([nodes, nodes[-1:] + 1]), places.dtype)
+    index = xp.searchsorted(bounds, places[:, 0], side="right")
+    below, above = (xp.take(bounds, i)[:, None] for i in (index - 1, index))
+    rising = (places - below) / (above - below)
+    columns = xp.concat([rows * (1 - rising), rows * rising], axis=-1).mT
+    rows, width = xp.conj(rows), rows.shape[-1]
+    runs = [slice(*ends) for ends in itertools.pairwise(map(int, xp.unstack(bounds)))]
+    sums = xp.stack([columns[..., run] @ rows[..., run, :] for run in runs], axis=-3)
+    moments = sums[..., :width, :] + xp.roll(sums[..., width:, :], 1, axis=-3)
+    count, total = moments[..., :1, :1], moments[..., 1:, :1]
+    scatter = moments[..., 1:, 1:] - total @ adjoint(xp, total) / count
+    return Periodogram(xp.take(z, nodes, axis=0)[..., None], xp.real(count), total / count, scatter)
+
+
+def _nodes(xp: Any, a: Array, z: Array) -> Array:
+    """Return which of the frequencies z (count, 1) are nodes. A batch shares them."""
+    det = xp.zeros_like(z)
+    for coefficient in xp.unstack(_characteristic_polynomial(xp, a), axis=-1):
+        det = det * z + coefficient
+    size = xp.abs(det)
+    size = size + NEGLIGIBLE * xp.max(size, axis=0)
+    change = xp.abs(det[1:, :] - det[:-1, :]) / size[1:, :]
+    # Whatever A is, take it to have a pole at 1: data tend to have one.
+    least = 1 / xp.cumulative_sum(xp.ones_like(xp.real(z[1:, :])), axis=0) + math.pi / z.shape[0]
+    change = xp.max(xp.concat([change, least], axis=-1), axis=-1) / NODE_SPACING
+    change = select(xp, change < 1, change, 1.0)
+    length = xp.floor(xp.cumulative_sum(change, include_initial=True))
+    inside = xp.nonzero(length[1:-1] > length[:-2])[0] + 1
+    ends = xp.asarray([0, z.shape[0] - 1], dtype=inside.dtype, device=device(z))
+    return xp.concat([ends[:1], inside, ends[1:]])
+
+
+def _characteristic_polynomial(xp: Any, a: Array) -> Array:
+    """Return a row of coefficients for each A, highest first, from values on the unit circle."""
+    count = a.shape[-1] + 1
+    roots = _turn(xp, xp.arange(count, dtype=a.dtype, device=device(a))[:, None, None] / count)
+    values = xp.linalg.det(identity(xp, a) - a[..., None, :, :] / roots)
+    return xp.reshape(xp.real(xp.fft.ifft(values)), (math.prod(a.shape[:-2]), count))
+
+
+def _turn(xp: Any, turns: Array) -> Array:
+    return xp.exp(2j * math.pi * xp.astype(turns, xp.complex128))

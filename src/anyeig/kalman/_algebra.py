@@ -1,10 +1,10 @@
-"""Building and inverting the small block matrices that the other modules share."""
+"""Linear algebra on stacks of small matrices: blocks, solves, and sums of powers."""
 
 from typing import Any
 
 from anyeig._base.backend import Array, Backend, device
 from anyeig._base.inputs import batch_shape
-from anyeig._base.matrix import diagonal, identity, select
+from anyeig._base.matrix import diagonal, epsilon, identity, select
 
 
 def eye(xp: Any, like: Array, rows: int, columns: int | None = None, k: int = 0) -> Array:
@@ -39,8 +39,8 @@ def concat(xp: Any, matrices: list[Array], axis: int) -> Array:
     return xp.concat(matrices, axis=axis)
 
 
-def in_blocks(x: Array, each: int, most: int) -> list[Array]:
-    """Split the first axis, whose entries cost `each`, into blocks that cost at most `most`."""
+def in_parts(x: Array, each: int, most: int) -> list[Array]:
+    """Split the first axis, whose entries cost `each`, into parts that cost at most `most`."""
     count, together = x.shape[0], max(1, most // max(1, each))
     return [x[i : min(i + together, count), ...] for i in range(0, count, together)]
 
@@ -60,7 +60,9 @@ def transposed(xp: Any, matrices: Array) -> Array:
     return xp.reshape(flatten(xp, matrices.mT), matrices.mT.shape)
 
 
-def divide(backend: Backend, x: Array, right: Array, sign: int = 1) -> tuple[Array, Array, Array]:
+def left_divide(
+    backend: Backend, x: Array, right: Array, sign: int = 1
+) -> tuple[Array, Array, Array]:
     """Return X⁻¹ `right`, X⁻¹ and ln|det X|. The last is NaN where det X lacks that sign.
 
     The first is not a product with the second, which would lose twice as many digits.
@@ -75,11 +77,11 @@ def divide(backend: Backend, x: Array, right: Array, sign: int = 1) -> tuple[Arr
     return both[..., x.shape[-1] :], both[..., : x.shape[-1]], log_det
 
 
-def apply(matrix: Array, vector: Array) -> Array:
+def matvec(matrix: Array, vector: Array) -> Array:
     return (matrix @ vector[..., None])[..., 0]
 
 
-def solve(xp: Any, matrix: Array, vector: Array) -> Array:
+def solve_definite(xp: Any, matrix: Array, vector: Array) -> Array:
     """Solve a positive definite system whose diagonal may span many orders of magnitude."""
     unit = diagonal(xp, matrix) ** -0.5
     scaled = matrix * outer(unit)
@@ -88,3 +90,38 @@ def solve(xp: Any, matrix: Array, vector: Array) -> Array:
 
 def outer(x: Array) -> Array:
     return x[..., None] * x[..., None, :]
+
+
+def has_spread(backend: Backend, covariance: Array, share: Array, floor: Array) -> Array:
+    """Tell where every combination of the variables keeps a `share` of their variance + `floor`."""
+    xp, covariance = backend.xp, backend.detach(covariance)
+    least = identity(xp, covariance) * (share * diagonal(xp, covariance) + floor)[..., None, :]
+    return xp.all(xp.isfinite(backend.cholesky(covariance - least)), axis=(-2, -1))
+
+
+def gramian(xp: Any, a: Array, q: Array, n_terms: int) -> Array:
+    """Return the sum of Aʲ Q Aʲᵀ over j < `n_terms`, in O(log n_terms) products."""
+    result = xp.zeros_like(q)
+    while n_terms:
+        if n_terms % 2:
+            result = q + a @ result @ a.mT
+        n_terms //= 2
+        if n_terms:
+            q, a = q + a @ q @ a.mT, a @ a
+    return result
+
+
+def stability(backend: Backend, a: Array, eps: float) -> tuple[Array, int]:
+    """Tell which A are stable, and how many terms of `gramian` make a stationary covariance.
+
+    Rounding moves a pole on the unit circle by a multiple of `eps`, the precision that A was
+    given in. A is stable if its powers decay much faster than that would explain: its poles
+    must be about 3e-11 inside the circle, or 3e-5 in single precision.
+    """
+    xp = backend.xp
+    power, n_terms = backend.detach(a), 1
+    while True:
+        power, n_terms = xp.linalg.matrix_power(power, 16), 16 * n_terms
+        stable = inner(xp, power, power) < epsilon(xp, a) ** 2
+        if n_terms > eps**-0.75 / 4 or (backend.is_readable(stable) and xp.all(stable)):
+            return stable, n_terms
