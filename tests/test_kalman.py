@@ -253,6 +253,7 @@ EYE = np.eye(2)
         ({"y": Y + 0j}, TypeError, "must be real"),
         ({"c": None}, TypeError, "got None"),
         ({"structure": "diag"}, ValueError, "structure must be one of"),
+        ({"multistart": "yes"}, ValueError, "multistart must be one of"),
         ({"tol": 0}, ValueError, "tol must be positive"),
         ({"max_iterations": 2.5}, TypeError, "must be a whole number"),
         ({"y": np.ones((20, 2))}, anyeig.LinAlgError, "no maximum"),

@@ -4,7 +4,7 @@ from typing import Any
 
 from anyeig._base.backend import Array, Backend, device
 from anyeig._base.inputs import batch_shape
-from anyeig._base.matrix import diagonal, epsilon, identity, select
+from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, recompose, select
 
 
 def eye(xp: Any, like: Array, rows: int, columns: int | None = None, k: int = 0) -> Array:
@@ -97,6 +97,13 @@ def has_spread(backend: Backend, covariance: Array, share: Array, floor: Array) 
     xp, covariance = backend.xp, backend.detach(covariance)
     least = identity(xp, covariance) * (share * diagonal(xp, covariance) + floor)[..., None, :]
     return xp.all(xp.isfinite(backend.cholesky(covariance - least)), axis=(-2, -1))
+
+
+def null_projector(backend: Backend, gram: Array, floor: float) -> Array:
+    """Return the projector on the eigenvectors whose eigenvalues are below `floor`."""
+    xp = backend.xp
+    values, vectors = backend.eigh(hermitian_part(xp, gram), vectors=True)
+    return recompose(xp, vectors, xp.astype(values < floor, gram.dtype))
 
 
 def gramian(xp: Any, a: Array, q: Array, n_terms: int) -> Array:

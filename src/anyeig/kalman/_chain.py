@@ -13,7 +13,6 @@ kept in a *table* (..., rows, 2n, 2n), and a `Sharing` says which row belongs to
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Backend, device
@@ -60,7 +59,7 @@ class Sharing:
 
     def times(self, vectors: Array, table: Array) -> Array:
         """Multiply each segment's row vector (..., count, i) by its matrix."""
-        return _each_times(vectors, table)
+        return (vectors[..., None, :] @ table)[..., 0, :]
 
     def grouped(self, size: int) -> tuple["Sharing", "Sharing"]:
         """Join the segments in groups of `size`, leaving over fewer than that at the end.
@@ -141,7 +140,7 @@ class Mixed(Sharing):
         products = [
             ordered[..., run, :] @ table[..., row, :, :] for row, run in enumerate(self._runs)
         ]
-        rest = _each_times(ordered[..., self._rare, :], table[..., self._n_common :, :, :])
+        rest = super().times(ordered[..., self._rare, :], table[..., self._n_common :, :, :])
         return xp.take(xp.concat([*products, rest], axis=-2), self._positions, axis=-2)
 
     def grouped(self, size: int) -> tuple[Sharing, Sharing]:
@@ -178,10 +177,6 @@ def _by_pattern(xp: Any, like: Array, patterns: Array) -> Sharing:
     if common.shape[0] == 0:
         return Sharing(xp, like, count)
     return Mixed(xp, like, patterns, sorted(int(code) for code in xp.unstack(common)))
-
-
-def _each_times(vectors: Array, matrices: Array) -> Array:
-    return (vectors[..., None, :] @ matrices)[..., 0, :]
 
 
 class Group:
@@ -271,11 +266,12 @@ class Chain:
     def __init__(self, grouping: Grouping, forms: Array, start: Array) -> None:
         self._grouping = grouping
         self._xp = xp = grouping.root.xp
-        self._joins: list[Join] = []
+        self._joins: list[tuple[Tier, Join]] = []
         self.log_det: Array = 0.0
         batch, block = forms.shape[:-3], forms.shape[-2:]
         spare: list[Array] = []
-        for group, groups, parts, left_over in grouping.tiers:
+        for tier in grouping.tiers:
+            group, groups, parts, left_over = tier
             members = parts.expand(forms)
             if left_over:
                 spare.insert(0, members[..., -left_over:, :, :])
@@ -285,7 +281,7 @@ class Chain:
                 group.assemble(xp.reshape(members, (*batch, rows, group.size, *block)))
             )
             self.log_det = self.log_det + groups.total(join.log_det)
-            self._joins.append(join)
+            self._joins.append((tier, join))
             forms = join.form
         root, empty = grouping.root, zeros(xp, forms, *batch, 1, *block)
         matrix = root.assemble(xp.concat([empty, grouping.top.expand(forms), *spare], axis=-3))
@@ -300,7 +296,7 @@ class Chain:
         batch = loads.shape[:-2]
         grouped: list[Array] = []
         spare: list[Array] = []
-        for (group, groups, _, left_over), join in zip(grouping.tiers, self._joins, strict=True):
+        for (group, groups, _, left_over), join in self._joins:
             if left_over:
                 spare.insert(0, loads[..., -left_over:, :])
                 loads = loads[..., :-left_over, :]
@@ -313,7 +309,7 @@ class Chain:
         root = xp.reshape(root, (*batch, grouping.root.size, 2 * n))
         taken = 1 + grouping.top.count
         unknowns = root[..., 1:taken, :]
-        for (group, groups, _, left_over), join in self._downwards():
+        for (group, groups, _, left_over), join in reversed(self._joins):
             unknowns = groups.times(unknowns, transposed(xp, join.lift))
             unknowns = unknowns + groups.times(grouped.pop(), join.inverse)
             unknowns = xp.reshape(unknowns, (*batch, groups.count * group.size, 2 * n))
@@ -332,7 +328,7 @@ class Chain:
         root = grouping.root.diagonal_blocks(self._root_inverse)
         taken = 1 + grouping.top.count
         blocks = grouping.top.collect(root[..., 1:taken, :, :])
-        for (group, groups, parts, left_over), join in self._downwards():
+        for (group, groups, parts, left_over), join in reversed(self._joins):
             own = groups.repeats[:, None, None] * join.inverse
             blocks = group.diagonal_blocks(join.lift @ blocks @ join.lift.mT + own)
             blocks = xp.reshape(blocks, (*blocks.shape[:-4], parts.count - left_over, 2 * n, 2 * n))
@@ -341,6 +337,3 @@ class Chain:
                 taken += left_over
             blocks = parts.collect(blocks)
         return blocks
-
-    def _downwards(self) -> Iterator[tuple[Tier, Join]]:
-        return zip(reversed(self._grouping.tiers), reversed(self._joins), strict=True)

@@ -15,9 +15,9 @@ from anyeig.kalman._objective import Objective, Parameters, Point
 # Within this rise of the log-likelihood, the quadratic model is trusted. On 20 systems of 1200
 # steps, the number of evaluations was the same at 0.5, 3 and 30.
 NEAR = 3.0
-BACKTRACK = 0.3
-SHORTEST = 1e-9
-UNRESOLVED = 1e-4
+BACKTRACK = 0.3  # what is left of a step that fails
+SHORTEST = 1e-9  # of a full step
+UNRESOLVED = 1e-4  # a rise that rounding may hide
 # Rounding error of the log-likelihood, per observed value.
 ROUNDING = 1e-13
 # Polishing ends this far below the tolerance.
@@ -27,14 +27,14 @@ POLISH_FACTOR = 1e-4
 # knows nothing of how the likelihood plunges where too much noise is taken away.
 LEAST_SHARE = 0.01
 
-# The duality gap, in units of log-likelihood, is brought to this share of the gain, or to GAP.
+# The duality gap, in units of log-likelihood, is brought to this share of the rise, or to GAP.
 RELATIVE_GAP = 1e-3
 GAP = 1e-9
-MAX_PATH_STEPS = 60
-MAX_GUESSES = 4
+MAX_PATH_STEPS = 60  # of `_interior_point`
+MAX_GUESSES = 4  # of `_active_set`
 TO_BOUNDARY = 0.99  # of the way, as is usual for interior-point methods
 
-MOVES_KEPT = 6
+MOVES_KEPT = 6  # by `Secants`
 # The slope is taken to fall by at least this share over a move, so a leap is at most 5 moves.
 LEAST_BEND = 0.2
 

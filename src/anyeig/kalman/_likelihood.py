@@ -8,7 +8,7 @@ from anyeig._base.errors import Cause, check_room
 from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, select, to_basis
 from anyeig._base.options import check_choice, whole_number
 from anyeig._dense.eigh import eigh
-from anyeig.kalman._algebra import concat, flatten, gramian, matvec, outer, stability, zeros
+from anyeig.kalman._algebra import concat, flatten, gramian, matvec, outer, zeros
 from anyeig.kalman._model import StateSpace, check_constant, refuse, with_model
 from anyeig.kalman._series import Series
 from anyeig.kalman._smoother import (
@@ -80,15 +80,10 @@ def log_likelihood(
     -3.3135
     """
     check_choice("method", method, LikelihoodMethod)
-    if burn_in is not None:
-        burn_in = whole_number("burn_in", burn_in, 0)
 
     def evaluate(model: StateSpace) -> Array:
         xp = model.backend.xp
-        if method == "filter":
-            value = _by_filter(model, burn_in)
-        else:
-            value = _by_definition(model, burn_in, method)
+        value = _by_filter(model) if method == "filter" else _by_definition(model, method)
         message = (
             "is singular to working precision, or it overflows. Some combination of the outputs "
             "gets too little noise from q and r: add some to the diagonal of r."
@@ -97,7 +92,7 @@ def log_likelihood(
         refuse(model.backend, failed, Cause.NOT_DEFINITE, "the covariance of y", message)
         return xp.astype(value, model.dtype)
 
-    _, result = with_model(evaluate, y=y, a=a, c=c, q=q, r=r, g=g, inputs=inputs, b=b, d=d)
+    _, result = with_model(evaluate, burn_in, y=y, a=a, c=c, q=q, r=r, g=g, inputs=inputs, b=b, d=d)
     return result
 
 
@@ -143,24 +138,22 @@ def output_covariance(
            [1. , 2. , 3.5]])
     """
     n_steps = whole_number("n_steps", n_steps, 1)
-    if burn_in is not None:
-        burn_in = whole_number("burn_in", burn_in, 0)
 
     def form(model: StateSpace) -> Array:
         for name in "acg":
             check_constant(name, getattr(model, name), n_steps, f"{name}[:, None]")
-        covariance = _stacked_covariance(model, n_steps, burn_in)
+        covariance = _stacked_covariance(model, n_steps)
         return model.backend.xp.astype(covariance, model.dtype, copy=False)
 
-    backend, result = with_model(form, a=a, c=c, q=q, r=r, g=g)
+    backend, result = with_model(form, burn_in, a=a, c=c, q=q, r=r, g=g)
     failed = ~backend.xp.all(backend.xp.isfinite(result), axis=(-2, -1))
     message = "overflows. Take fewer steps, or scale q and r down."
     refuse(backend, failed, Cause.OVERFLOW, "P", message)
     return result
 
 
-def _by_filter(model: StateSpace, burn_in: int | None) -> Array:
-    series, xp = Series(model, burn_in), model.backend.xp
+def _by_filter(model: StateSpace) -> Array:
+    series, xp = Series(model), model.backend.xp
     noise = series.noise(model.q / series.q_unit, model.r / series.r_unit)
     unit_noise, size = normalized(series, noise)
     smoother = Smoother(series, unit_noise)
@@ -170,13 +163,13 @@ def _by_filter(model: StateSpace, burn_in: int | None) -> Array:
     return select(xp, ~is_lost, value, xp.nan)
 
 
-def _by_definition(model: StateSpace, burn_in: int | None, method: LikelihoodMethod) -> Array:
+def _by_definition(model: StateSpace, method: LikelihoodMethod) -> Array:
     """Return the log-likelihood from a factorisation of the whole of P; NaN if it is singular."""
     backend, xp = model.backend, model.backend.xp
-    covariance = _stacked_covariance(model, model.y.shape[-2], burn_in)
+    covariance = _stacked_covariance(model, model.y.shape[-2])
     y = flatten(xp, model.y if model.drive is None else model.y - _forced_response(model))
-    is_whole = model.observed is None
-    observed = xp.ones_like(y, dtype=xp.bool) if is_whole else flatten(xp, model.observed)
+    has_gaps = model.observed is not None
+    observed = flatten(xp, model.observed) if has_gaps else xp.ones_like(y, dtype=xp.bool)
 
     # Unlike P, the correlation matrix has eigenvalues that do not depend on the outputs' units.
     variances = select(xp, observed, backend.detach(diagonal(xp, covariance)), 1.0)
@@ -220,7 +213,7 @@ def _decorrelate(
     return roots**2, roots * matvec(backend.invert_upper(lower.mT).mT, y)
 
 
-def _stacked_covariance(model: StateSpace, n_steps: int, burn_in: int | None) -> Array:
+def _stacked_covariance(model: StateSpace, n_steps: int) -> Array:
     """Form P in O(N²): for t ≥ s, its block (t, s) is C A^(t−s) cov(x[s]) Cᵀ."""
     xp, p = model.backend.xp, model.c.shape[-2]
     check_room(
@@ -231,7 +224,10 @@ def _stacked_covariance(model: StateSpace, n_steps: int, burn_in: int | None) ->
         'Take fewer steps. fit_noise and log_likelihood(method="filter") never form P.',
     )
     noise = model.g @ model.q @ model.g.mT
-    start = _start_covariance(model, noise, burn_in)[..., None, :, :]
+    proper, n_terms = model.start()
+    refuse(model.backend, ~proper, Cause.NOT_STABLE, "a")
+    start = gramian(xp, model.a, noise, n_terms)
+    start = select(xp, proper[..., None, None], start, xp.nan)[..., None, :, :]
     powers = _powers(xp, model.a, n_steps)
     added = powers @ noise[..., None, :, :] @ powers.mT
     added = xp.cumulative_sum(added, axis=-3, include_initial=True)[..., :n_steps, :, :]
@@ -249,15 +245,6 @@ def _stacked_covariance(model: StateSpace, n_steps: int, burn_in: int | None) ->
     blocks = xp.where(t >= s, blocks, blocks.mT) + r
     matrix = xp.reshape(xp.moveaxis(blocks, -3, -2), (*blocks.shape[:-4], n_steps * p, n_steps * p))
     return hermitian_part(xp, matrix)
-
-
-def _start_covariance(model: StateSpace, noise: Array, burn_in: int | None) -> Array:
-    xp = model.backend.xp
-    if burn_in is not None:
-        return gramian(xp, model.a, noise, burn_in)
-    stable, n_terms = stability(model.backend, model.a, model.eps)
-    refuse(model.backend, ~stable, Cause.NOT_STABLE, "a")
-    return select(xp, stable[..., None, None], gramian(xp, model.a, noise, n_terms), xp.nan)
 
 
 def _powers(xp: Any, a: Array, count: int) -> Array:

@@ -7,8 +7,9 @@ from anyeig._base.backend import Array, Backend, backend_of
 from anyeig._base.errors import Cause, Status, first_failure
 from anyeig._base.inputs import as_operands, batch_shape, check_square, to_array
 from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, is_complex, select
+from anyeig._base.options import whole_number
 from anyeig._dense.symmetry import asymmetry_tolerance, clean
-from anyeig.kalman._algebra import eye
+from anyeig.kalman._algebra import eye, stability
 
 # A covariance may be this far from semidefinite, relative to its size. That admits
 # single-precision rounding, and a finite-difference check of a definite one, but no typing mistake.
@@ -24,6 +25,7 @@ class StateSpace(NamedTuple):
     dtype: Any  # of the results
     eps: float  # of A as it was given
     batch: tuple[int, ...]
+    burn_in: int | None
     a: Array
     c: Array
     g: Array
@@ -32,6 +34,13 @@ class StateSpace(NamedTuple):
     y: Array  # less the inputs' direct effect, and zero where missing
     observed: Array  # None if nothing is missing
     drive: Array
+
+    def start(self) -> tuple[Array, int]:
+        """Tell where the first state has a covariance, and how many terms of `gramian` make it."""
+        if self.burn_in is None:
+            return stability(self.backend, self.a, self.eps)
+        xp = self.backend.xp
+        return xp.ones_like(self.a[..., 0, 0], dtype=xp.bool), self.burn_in
 
     def constant(self) -> "StateSpace":
         """Return the model without derivatives, for code that branches on its values."""
@@ -42,18 +51,22 @@ class StateSpace(NamedTuple):
         return self._replace(**{name: self.backend.detach(x) for name, x in arrays.items()})
 
 
-def with_model(function: Callable[[StateSpace], ResultT], **named: Any) -> tuple[Backend, ResultT]:
+def with_model(
+    function: Callable[[StateSpace], ResultT], burn_in: int | None = None, **named: Any
+) -> tuple[Backend, ResultT]:
     """Return the backend, and `function` of the model in whichever of its matrices are named.
 
     The work is thousands of operations on small arrays. The adapter gets it in one piece, so that
     it can run it where those are cheap.
     """
+    if burn_in is not None:
+        burn_in = whole_number("burn_in", burn_in, 0)
     backend = as_operands(**named).backend
     arrays = {name: x for name, x in named.items() if backend_of(x) is not None}
 
     def whole(runner: Backend, *values: Array) -> ResultT:
         with runner.exact_arithmetic():
-            return function(_as_model(named | dict(zip(arrays, values, strict=True))))
+            return function(_as_model(named | dict(zip(arrays, values, strict=True)), burn_in))
 
     return backend, backend.accelerate(whole, *arrays.values())
 
@@ -67,7 +80,7 @@ def refuse(
         raise cause.error(subject, index, message)
 
 
-def _as_model(named: dict[str, Any]) -> StateSpace:
+def _as_model(named: dict[str, Any], burn_in: int | None) -> StateSpace:
     """Check whichever of y, a, c, q, r, g, inputs, b and d are given."""
     backend, arrays, _ = as_operands(**named)
     xp = backend.xp
@@ -97,8 +110,8 @@ def _as_model(named: dict[str, Any]) -> StateSpace:
         if not backend.is_readable(missing) or xp.any(missing):
             y, observed = select(xp, ~missing, y), ~missing
     drive = given["inputs"] @ given["b"].mT if "b" in given else None
-    g = given["g"] if "g" in given else identity(xp, a)
-    return StateSpace(backend, dtype, eps, batch, a, given["c"], g, q, r, y, observed, drive)
+    c, g = given["c"], given["g"] if "g" in given else identity(xp, a)
+    return StateSpace(backend, dtype, eps, batch, burn_in, a, c, g, q, r, y, observed, drive)
 
 
 def check_constant(name: str, x: Array | None, n_steps: int, batched: str) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from anyeig._base.backend import Array, Backend, device
 from anyeig._base.errors import check_room
 from anyeig._base.matrix import diagonal, hermitian_part, identity, indices, recompose, select
-from anyeig.kalman._algebra import block_diagonal, eye, flatten, matvec, outer
+from anyeig.kalman._algebra import block_diagonal, eye, flatten, matvec, null_projector, outer
 from anyeig.kalman._series import Noise, Series
 from anyeig.kalman._smoother import Smoother, gaussian_log_density, normalized
 
@@ -215,9 +215,8 @@ def undetermined(objective: Objective, information: Array) -> Array:
     xp = objective.series.xp
     own = diagonal(xp, information)
     unit = (own + 1e-3 * xp.max(own, axis=-1, keepdims=True)) ** -0.5
-    vectors: Array
-    values, vectors = objective.series.backend.eigh(information * outer(unit), vectors=True)
-    return matvec(vectors**2, xp.astype(values < FLAT, values.dtype)) > INVOLVED
+    flat = null_projector(objective.series.backend, information * outer(unit), FLAT)
+    return diagonal(xp, flat) > INVOLVED
 
 
 def standard_errors(objective: Objective, optimum: Point, undetermined: Array) -> Array:

@@ -14,16 +14,7 @@ from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Backend
 from anyeig._base.errors import check_room
-from anyeig._base.matrix import (
-    diagonal,
-    epsilon,
-    hermitian_part,
-    identity,
-    may_hold,
-    recompose,
-    select,
-    to_basis,
-)
+from anyeig._base.matrix import diagonal, epsilon, identity, may_hold, select, to_basis
 from anyeig.kalman._algebra import (
     block_diagonal,
     concat,
@@ -32,6 +23,7 @@ from anyeig.kalman._algebra import (
     has_spread,
     inner,
     left_divide,
+    null_projector,
     outer,
     pad,
     stability,
@@ -48,7 +40,7 @@ UNSEEN = 1e-12
 PLAINLY_OBSERVABLE = 1e-6
 # Up to this many series, an array call costs more than the arithmetic of a large group.
 SMALL_BATCH = 4
-LONG_HORIZON = 256
+LONG_HORIZON = 256  # steps, for `noise_effects`
 # Smoothing holds at least this many float64 a step for each state and output: 2.8 to 5.7 by
 # tracemalloc, without gaps.
 SERIES_COPIES = 2
@@ -78,7 +70,7 @@ class TimeSteps:
     ) -> None:
         self._sharing = sharing
         self._xp = xp = backend.xp
-        self._n = n = dynamics.shape[-1]
+        n = dynamics.shape[-1]
         p = dynamics.shape[-2] - n
         noise = noise + dynamics @ shift @ dynamics.mT - pad(xp, shift, 0, p)
         whole = block_diagonal(xp, frame, eye(xp, frame, p))
@@ -91,9 +83,8 @@ class TimeSteps:
         else:
             both = outer(observed)
             pivot = pivot * both + identity(xp, pivot) * (1 - both)
-            weights, precision, log_det = left_divide(
-                backend, pivot, output_rows * observed[..., None]
-            )
+            seen_rows = output_rows * observed[..., None]
+            weights, precision, log_det = left_divide(backend, pivot, seen_rows)
             precision = precision * both
         self.log_det = sharing.total(log_det)
         pick_r = eye(xp, noise, n, 2 * n, k=n)
@@ -140,7 +131,7 @@ class Series:
     log_jacobian : what the change of units took from ln det P.
     """
 
-    def __init__(self, model: StateSpace, burn_in: int | None = None) -> None:
+    def __init__(self, model: StateSpace) -> None:
         self.backend = backend = model.backend
         self.xp = xp = backend.xp
         self.n_steps, self.p = model.y.shape[-2:]
@@ -185,10 +176,7 @@ class Series:
         few_forms = self.observed is None and count <= SMALL_BATCH
         self.grouping = Grouping(backend, n, self.sharing, few_forms=few_forms)
 
-        if burn_in is None:
-            stable, self._n_terms = stability(backend, model.a, model.eps)
-        else:
-            stable, self._n_terms = xp.ones_like(model.a[..., 0, 0], dtype=xp.bool), burn_in
+        stable, self._n_terms = model.start()
         self._proper = stable[..., None, None]
         self._flat_prior: Array = None
         self.untracked = xp.zeros_like(self.state_unit, dtype=xp.bool)
@@ -257,7 +245,7 @@ class Series:
         """Stop unobservable states that would grow until their rounding errors swamp the others."""
         xp, backend = self.xp, self.backend
         a, c = backend.detach(self.a), backend.detach(self.c)
-        unseen = _null_projector(backend, self._observability)
+        unseen = null_projector(backend, self._observability, UNSEEN)
         own = unseen @ a @ unseen
         leak = concat(xp, [a @ unseen - own, c @ unseen], axis=-2)
         is_slow, _ = stability(backend, own * (1 - 1 / (1 + self.n_steps)), epsilon(xp, a))
@@ -275,13 +263,7 @@ class Series:
         dynamics = backend.detach(self.dynamics)
         steps = TimeSteps(backend, dynamics, noise, unit, self.sharing, self.observed, unit)
         chain = Chain(self.grouping, steps.forms, zeros(xp, unit, 2 * n, 2 * n))
-        return _null_projector(backend, chain.start_block)
-
-
-def _null_projector(backend: Backend, gram: Array) -> Array:
-    xp = backend.xp
-    values, vectors = backend.eigh(hermitian_part(xp, gram), vectors=True)
-    return recompose(xp, vectors, xp.astype(values < UNSEEN, gram.dtype))
+        return null_projector(backend, chain.start_block, UNSEEN)
 
 
 def _reciprocal(xp: Any, x: Array) -> Array:
