@@ -14,7 +14,7 @@ import scipy.sparse
 
 from anyeig import online
 from anyeig.online import ExponentialWeights, PerturbedLeader, StreamingPCA
-from anyeig.online._options import STATE_VERSION
+from anyeig.online._space import STATE_VERSION
 
 
 def feed(name, learner, first):

@@ -5,8 +5,9 @@ import importlib
 from types import ModuleType
 from typing import Any, TypeGuard
 
-from anyeig._base.backend import Array, Backend
-from anyeig._krylov.operators import Coordinates, Product
+import numpy as np
+
+from anyeig.extend import Array, Backend, Coordinates, Operator, Product
 from anyeig_backends.cpu import blas, threads
 from anyeig_backends.cpu.host import Host, has_fast_extra
 
@@ -16,6 +17,8 @@ _LEAST_DENSE_ORDER = 1000
 # On two cores, holding BLAS to one thread sped up sparse searches by up to 1.4 times. On many, the
 # products of tall blocks need them all.
 _FEW_CORES = 4
+# Each product loads or recomputes every chunk, which costs far more than a few more columns.
+_CHUNKED_BLOCK_SIZE = 32
 
 
 def recognise(x: Any) -> Any:
@@ -28,11 +31,17 @@ def recognise(x: Any) -> Any:
         return _sparse_module("torch").recognise(x)
     if libraries & {"scipy", "cupyx"}:
         return _sparse_module("cupy" if "cupyx" in libraries else "numpy").recognise(x)
-    if "dask" in libraries:
-        from anyeig_backends.sparse import chunked
+    return _chunked(x) if "dask" in libraries else x
 
-        return chunked.recognise(x)
-    return x
+
+def _chunked(x: Any) -> Operator:
+    """Leave a Dask matrix in its chunks: only narrow NumPy blocks travel."""
+    if x.ndim != 2 or x.shape[0] != x.shape[1]:
+        raise ValueError(
+            f"a Dask matrix must be square, unbatched and of known shape; got shape {x.shape}"
+        )
+    n, like = x.shape[0], np.zeros((), dtype=x.dtype)
+    return Operator(lambda v: (x @ v).compute(), n, like=like, block_size=_CHUNKED_BLOCK_SIZE)
 
 
 def to_dense(backend: Backend, matrix: Coordinates) -> Array:

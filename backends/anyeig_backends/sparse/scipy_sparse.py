@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from anyeig._base.backend import Array
-from anyeig._krylov.operators import Coordinates, Operator
+from anyeig.extend import Array, Coordinates, Operator
 
 
 def recognise(x: Any) -> Any:

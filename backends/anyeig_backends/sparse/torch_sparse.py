@@ -4,8 +4,7 @@ import warnings
 
 import torch
 
-from anyeig._base.backend import Array
-from anyeig._krylov.operators import Coordinates, Product
+from anyeig.extend import Array, Coordinates, Product
 
 
 def recognise(x: torch.Tensor) -> torch.Tensor | Coordinates:

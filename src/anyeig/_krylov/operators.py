@@ -1,4 +1,4 @@
-"""What the core asks of `anyeig_backends.sparse` about stored matrices."""
+"""The forms that a matrix takes beside a dense array, as the core and the adapters share them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
@@ -22,8 +22,8 @@ class Coordinates(NamedTuple):
         return Coordinates(self.columns, self.rows, conj(xp, self.values), self.shape)
 
     def plus(self, xp: Any, other: "Coordinates") -> "Coordinates":
-        rows, columns, values = (xp.concat(both) for both in zip(self[:3], other[:3], strict=True))
-        return Coordinates(rows, columns, values, self.shape)
+        rows, columns = xp.concat([self.rows, other.rows]), xp.concat([self.columns, other.columns])
+        return Coordinates(rows, columns, xp.concat([self.values, other.values]), self.shape)
 
 
 class Recurrence(NamedTuple):

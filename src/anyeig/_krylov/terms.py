@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from anyeig._base.backend import Array, Backend, device, products
+from anyeig._base.errors import Status, own_index
 from anyeig._base.matrix import adjoint, diagonal, total, widest_dtype
+from anyeig._dense.symmetry import Asymmetry, asymmetry_tolerance, clean, is_plain
 from anyeig._krylov.operators import Coordinates, Product
 
 # A dense matrix is read once for half a cache line of each row of a block.
@@ -36,6 +37,10 @@ class Terms:
     @property
     def is_sparse(self) -> bool:
         return self.dense is None and not self.operators
+
+    @property
+    def sparse_values(self) -> Array | None:
+        return self.sparse and self.sparse.values
 
     @property
     def block_size(self) -> int:
@@ -133,10 +138,30 @@ def entry_at(x: Array, index: tuple[int, ...]) -> Array:
     return x[(*own_index(tuple(x.shape[:-2]), index), ...)]
 
 
-def own_index(batch: tuple[int, ...], index: tuple[int, ...]) -> tuple[int, ...]:
-    trailing = index[len(index) - len(batch) :]
-    return tuple(min(i, size - 1) for i, size in zip(trailing, batch, strict=True))
+def is_asymmetric(terms: Terms, input_eps: float) -> bool:
+    """Judge the finite stored parts by the rule of `anyeig._dense.symmetry`."""
+    backend, xp = terms.backend, terms.backend.xp
+    stored, tolerance = replace(terms, operators=()), asymmetry_tolerance(input_eps, False) or 0.0
+    if stored.dense is not None:
+        return int(clean(backend, stored.to_dense(), None, tolerance)[1]) != Status.OK
+    if stored.sparse is None:
+        return False
+    moduli, skew = _moduli(stored), _moduli(stored.symmetrized(-1).map(lambda x: 2 * x))
+    rows = moduli.row_sums()  # the sums stand in for the largest entries
+    if not xp.any(is_plain(xp, skew.row_sums(), rows, xp.max(rows))):
+        return False
+    one_sided = _moduli(moduli.map(xp.sign).symmetrized(-1))
+    whole = Asymmetry(
+        *(xp.linalg.vector_norm(x.sparse_values / xp.max(rows)) for x in (skew, moduli)),
+        *(xp.count_nonzero(x.sparse_values) for x in (skew, one_sided)),
+    )
+    return not whole.is_rounding(tolerance, terms.n)
 
 
-def _composed(f: Callable[[Any], Any], operator: Product) -> Product:
+def _moduli(terms: Terms) -> Terms:
+    merged = replace(terms, sparse=products().merged(terms.backend, terms.sparse))
+    return merged.map(terms.backend.xp.abs)
+
+
+def _composed(f: Callable[[Array], Array], operator: Product) -> Product:
     return lambda x: f(operator(x))

@@ -10,36 +10,39 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from anyeig._base.backend import Array, Arrays, Backend
-from anyeig._base.errors import LinAlgError
-from anyeig._base.matrix import adjoint, diagonal, hermitian_part, pairs, select
+from anyeig._base.errors import Cause
+from anyeig._base.matrix import adjoint, diagonal, hermitian_part, pairs
 from anyeig._dense import ties as _ties
 from anyeig._dense.phase import pull_phase, push_phase
 from anyeig._dense.rule import inverted, settled_change
-from anyeig._krylov.columns import dots, nonzero, norms, project_out, safe_norms
-from anyeig._krylov.goal import Patience
-from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.columns import nonzero, project_out, safe_norms
+from anyeig._krylov.lanczos import ConjugateGradients
+from anyeig._partial.pencil import Patience, Pencil
 
 _GRACE_STEPS = 2000
 
 
 @dataclass(frozen=True, eq=False)
 class ImplicitRule:
-    """(A V, B V, w, V) → (w, V), for the solved pairs of a pencil."""
+    """(A V, B V, w, V) → (w, V), for the solved pairs of a pencil. A constant product is None."""
 
     pencil: Pencil
     tol: float
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
-        return tuple(backend.xp.asarray(x, copy=True) for x in inputs[2:])
+        _, _, w, v = inputs
+        return backend.xp.asarray(w, copy=True), backend.xp.asarray(v, copy=True)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
-        return backend.apply(_Final(self._push), *inputs, *tangents[:2])
+        av_dot, bv_dot, _, _ = tangents
+        return backend.apply(_Final(self._push), *inputs, av_dot, bv_dot)
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
         if all(x is None for x in cotangents):
             return None, None, None, None
-        bars = backend.apply(_Final(self._pull), *inputs, *cotangents)
-        return *(x if x is None else bar for x, bar in zip(inputs, bars, strict=False)), None, None
+        av, bv, _, _ = inputs
+        av_bar, bv_bar = backend.apply(_Final(self._pull), *inputs, *cotangents)
+        return None if av is None else av_bar, None if bv is None else bv_bar, None, None
 
     def _push(self, w: Array, v: Array, av_dot: Array | None, bv_dot: Array | None) -> Arrays:
         xp = self.pencil.xp
@@ -72,28 +75,26 @@ class ImplicitRule:
         """Solve (A − λⱼ B) yⱼ = rhsⱼ in the complement of V, where each system is definite."""
         pencil, xp = self.pencil, self.pencil.xp
         bv, scale = pencil.times_b(v), nonzero(xp, safe_norms(xp, rhs))
-        residual = project_out(xp, rhs / scale, bv, v)
-        y = heading = xp.zeros_like(rhs)
-        energy, patience, step = xp.ones_like(w), Patience(_GRACE_STEPS), 0
-        while (error := float(xp.max(sizes := norms(xp, residual)))) > self.tol:
-            z = residual if pencil.preconditioner is None else pencil.preconditioner(residual)
-            z = project_out(xp, z, v, bv)
-            last_energy, energy = energy, dots(xp, residual, z)
-            heading = z + heading * (energy / nonzero(xp, last_energy))
-            image = pencil.terms.product(heading) - pencil.times_b(heading) * w
-            curvature = dots(xp, heading, image)
-            is_open = sizes > self.tol
-            is_flat = xp.abs(curvature) <= 8 * pencil.eps * pencil.seen(heading)
+        precondition = pencil.preconditioner or (lambda x: x)
+        solver = ConjugateGradients(
+            xp,
+            lambda x: pencil.terms.product(x) - pencil.times_b(x) * w,
+            rhs / scale,
+            precondition=lambda x: project_out(xp, precondition(x), v, bv),
+            project=lambda x: project_out(xp, x, bv, v),
+        )
+        patience, step = Patience(_GRACE_STEPS), 0
+        while (error := float(xp.max(solver.residual_norms))) > self.tol:
+            is_open = solver.residual_norms > self.tol
+            curvature = solver.step(is_open)
+            is_flat = xp.abs(curvature) <= 8 * pencil.eps * pencil.seen(solver.heading)
             if xp.any(is_open & is_flat) or patience.is_spent(error, step := step + 1):
-                raise LinAlgError(
-                    "the eigenvectors have no derivative that can be resolved: a wanted eigenvalue "
-                    "is tied, or nearly, with one left out. Choose k so that a gap follows it.",
-                    cause="no convergence",
+                raise Cause.NO_CONVERGENCE.error(
+                    "the eigenvectors",
+                    message="have no derivative that can be resolved: a wanted eigenvalue is "
+                    "tied, or nearly, with one left out. Choose k so that a gap follows it.",
                 )
-            length = select(xp, is_open, energy / curvature)
-            y, heading = y + heading * length, select(xp, is_open, heading)
-            residual = project_out(xp, residual - image * length, bv, v)
-        return y * scale
+        return solver.solution * scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +105,9 @@ class _Final:
 
     def forward(self, backend: Backend, *inputs: Array) -> Arrays:
         xp, present = backend.xp, [x for x in inputs if x is not None]
-        if inputs[3].ndim == 2:
-            return self.compute(*inputs[2:])
+        _, _, w, v, *directions = inputs
+        if v.ndim == 2:
+            return self.compute(w, v, *directions)
         # An adapter has vectorised the rule.
         results = [
             self.forward(backend, *(x if x is None else x[i % x.shape[0], ...] for x in inputs))

@@ -1,46 +1,59 @@
 """`partial_eigh`: check the options, choose a route, and gather a batch."""
 
+import contextlib
 import functools
 import itertools
 import math
+import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from anyeig._base.backend import Array, Backend, device
-from anyeig._base.errors import LinAlgError, label
+from anyeig._base.backend import Array, ArrayT, Backend, Nested, device
+from anyeig._base.errors import Cause, LinAlgError, check_room, own_index
 from anyeig._base.integers import call_in_double
 from anyeig._base.matrix import epsilon, real
 from anyeig._base.options import OnError, check_choice, whole_number
-from anyeig._krylov.terms import own_index
-from anyeig._partial.costs import check_memory, may_go_dense
-from anyeig._partial.direct import solve_densely
-from anyeig._partial.iterative import solve_iteratively
-from anyeig._partial.operands import Operands, gather
-from anyeig._partial.options import Request, as_tolerance, check_method
-from anyeig._partial.progress import progress_bar
-from anyeig._partial.result import PartialEighResult
-from anyeig._partial.search import block_size
+from anyeig._krylov.columns import entry_size
+from anyeig._partial.all_pairs import solve_all_pairs
+from anyeig._partial.iterative import block_width, may_go_dense, solve_iteratively
+from anyeig._partial.request import (
+    Matrices,
+    NotDense,
+    PartialEighResult,
+    PartialMethod,
+    Report,
+    Request,
+    Which,
+    as_tolerance,
+    check_method,
+    gather,
+)
 
 # A dense solve is the cheaper up to this order, or up to this many blocks.
 _SMALL_ORDER, _SMALL_BLOCKS = 256, 10
+# The least that is held at once, so that nothing is refused that would fit: matrices of order n
+# in a dense solve, and columns for each wanted pair in a search.
+_DENSE_COPIES, _SEARCH_COPIES, _LEADER_COPIES = 3, 5, 3
+_BAR_CELLS = 30
 
 
 def partial_eigh(
-    a: Any,
+    a: ArrayT | Nested | NotDense,
     k: int,
     *,
     b: Any = None,
-    which: str = "largest",
-    method: str = "auto",
+    which: Which = "largest",
+    method: PartialMethod = "auto",
     tol: float | None = None,
     max_matvecs: int | None = None,
     v0: Array | None = None,
     seed: int = 0,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     progress: bool = False,
     preconditioner: Any = None,
     symmetrize: bool = False,
-) -> PartialEighResult:
+) -> PartialEighResult[ArrayT]:
     """Find k eigenpairs at one end of the spectrum of A z = λ z, or of A z = λ B z.
 
     Parameters
@@ -103,117 +116,105 @@ def partial_eigh(
     given = gather(a, b, preconditioner, v0)
 
     def solve(x: Any, y: Any) -> PartialEighResult:
-        operands = given if x is a and y is b else gather(x, y, preconditioner, v0)
+        matrices = given if x is a and y is b else gather(x, y, preconditioner, v0)
         request = Request(
-            whole_number("k", k, 1, operands.a.n),
+            whole_number("k", k, 1, matrices.a.n),
             which,
             method,
-            as_tolerance(tol, epsilon(operands.a.backend.xp, operands.a.like)),
+            as_tolerance(tol, epsilon(matrices.a.backend.xp, matrices.a.like)),
             math.inf if max_matvecs is None else whole_number("max_matvecs", max_matvecs, 1),
             whole_number("seed", seed, 0),
             symmetrize,
+            on_error,
         )
-        return _solve(operands, request, on_error, progress)
+        return _solve(matrices, request, progress)
 
     pairs = (a, given.a), (b, given.b)
     dense = [x for x, terms in pairs if hasattr(x, "dtype") and terms and terms.dense is not None]
     return call_in_double(given.a.backend, solve, (a, b), {}, dense, is_delegated=False)
 
 
-def _solve(
-    operands: Operands, request: Request, on_error: str, progress: bool
-) -> PartialEighResult:
-    backend = operands.a.backend
-    v0 = operands.v0
+def _solve(matrices: Matrices, request: Request, progress: bool) -> PartialEighResult:
+    backend, v0 = matrices.a.backend, matrices.v0
     if v0 is not None and backend.is_readable(v0) and not backend.xp.all(backend.xp.isfinite(v0)):
         raise ValueError("v0 is not finite")
 
-    with progress_bar(progress, math.prod(operands.batch)) as advance_to:
-        if _is_dense_better(operands, request):
-            return _solve_densely(operands, request, on_error)
-        check_memory(operands, request, is_dense=False)
+    with _progress_bar(progress, math.prod(matrices.batch)) as advance_to:
+        if _is_dense_better(matrices, request):
+            return _solve_densely(matrices, request)
+        _check_memory(matrices, request, is_dense=False)
         results = []
-        for done, index in enumerate(_entries(operands)):
-            with backend.exact_arithmetic():
-                report = functools.partial(advance_to, done)
-                results.append(_solve_entry(operands, index, request, on_error, report))
-    return _stacked(backend.xp, results, operands.batch)
+        for done, index in enumerate(_entries(matrices)):
+            report = functools.partial(advance_to, done)
+            results.append(_solve_entry(matrices, index, request, report))
+    return _stacked(backend.xp, results, matrices.batch)
 
 
-def _is_dense_better(operands: Operands, request: Request) -> bool:
-    a, method = operands.a, request.method
-    if method == "dense" or 0 in operands.batch:
+def _is_dense_better(matrices: Matrices, request: Request) -> bool:
+    a, method = matrices.a, request.method
+    if method == "dense" or 0 in matrices.batch:
         return True
-    stored = [terms.dense for terms in (a, operands.b) if terms and terms.dense is not None]
+    stored = [terms.dense for terms in (a, matrices.b) if terms and terms.dense is not None]
     if not all(a.backend.is_readable(a.backend.detach(x)) for x in stored):
         return method == "auto"
-    is_small = a.n <= max(_SMALL_ORDER, _SMALL_BLOCKS * block_size(a, request.k))
+    is_small = a.n <= max(_SMALL_ORDER, _SMALL_BLOCKS * block_width(a, request.k))
     return method == "auto" and is_small and a.n <= request.max_matvecs
 
 
-def _entries(operands: Operands) -> Iterator[tuple[int, ...]]:
-    return itertools.product(*map(range, operands.batch))
+def _entries(matrices: Matrices) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*map(range, matrices.batch))
 
 
-def _solve_densely(operands: Operands, request: Request, on_error: str) -> PartialEighResult:
+def _solve_densely(matrices: Matrices, request: Request) -> PartialEighResult:
     """Solve for all pairs, and again by levels where large rows have swamped the wanted ones."""
-    backend, xp = operands.a.backend, operands.a.backend.xp
-    check_memory(operands, request, is_dense=True)
+    backend, xp = matrices.a.backend, matrices.a.backend.xp
+    _check_memory(matrices, request, is_dense=True)
     with backend.exact_arithmetic():
-        operands = operands._replace(
-            a=operands.a.densified(), b=operands.b and operands.b.densified()
-        )
-    result, is_swamped = solve_densely(operands, request, on_error)
+        a, b = matrices.a.densified(), matrices.b and matrices.b.densified()
+    matrices = matrices._replace(a=a, b=b)
+    result, is_swamped = solve_all_pairs(matrices, request)
     if not backend.is_readable(is_swamped) or not xp.any(is_swamped):
         return result
     # The dense solve has judged symmetry already.
     request = request._replace(method="dense", max_matvecs=math.inf, symmetrize=True)
-    results = []
-    for index in _entries(operands):
-        if is_swamped[index]:
-            with backend.exact_arithmetic():
-                entry = _solve_entry(operands, index, request, on_error, lambda _: None)
-        else:
-            w, v, norms, converged = (x[(*index, ...)] for x in result[:4])
-            entry = PartialEighResult(w, v, norms, converged, 0)
-        results.append(entry)
-    return _stacked(xp, results, operands.batch)._replace(n_matvecs=result.n_matvecs)
+    arrays = result.eigenvalues, result.eigenvectors, result.residual_norms, result.converged
+    results = [
+        _solve_entry(matrices, index, request, lambda _: None)
+        if is_swamped[index]
+        else PartialEighResult._make([*(x[(*index, ...)] for x in arrays), 0])
+        for index in _entries(matrices)
+    ]
+    return _stacked(xp, results, matrices.batch)._replace(n_matvecs=result.n_matvecs)
 
 
 def _solve_entry(
-    operands: Operands,
-    index: tuple[int, ...],
-    request: Request,
-    on_error: str,
-    report: Callable[[float], None],
+    matrices: Matrices, index: tuple[int, ...], request: Request, report: Report
 ) -> PartialEighResult:
     """Solve one problem of the batch, and name it if it fails."""
-    entry = operands.at(index)
+    entry = matrices.at(index)
     try:
-        return _solve_one(entry, request, report)
+        with entry.a.backend.exact_arithmetic():
+            return _solve_one(entry, request, report)
     except LinAlgError as error:
-        if on_error == "nan":
+        if request.on_error == "nan":
             return _blank(entry, request.k, error.result)
-        name, _, rest = str(error).partition(" ")
-        own = own_index(operands.b.batch if name == "b" and operands.b else operands.a.batch, index)
-        raise LinAlgError(f"{label(name, own)} {rest}", own, error.cause, error.result) from None
+        if not error.subject:  # a user's operator raised it
+            raise
+        blamed = matrices.b if error.subject == "b" and matrices.b else matrices.a
+        raise error.at(own_index(blamed.batch, index)) from None
 
 
-def _solve_one(
-    operands: Operands, request: Request, report: Callable[[float], None]
-) -> PartialEighResult:
+def _solve_one(matrices: Matrices, request: Request, report: Report) -> PartialEighResult:
     """Iterate; under "auto", only until that has cost as much as a dense solve."""
-    a, xp = operands.a, operands.a.backend.xp
-    result = solve_iteratively(operands, request, report)
-    if not result.converged and may_go_dense(operands, request, result.n_matvecs):
-        dense = _solve_densely(operands, request, "raise")
+    a, xp = matrices.a, matrices.a.backend.xp
+    result = solve_iteratively(matrices, request, report)
+    if not result.converged and may_go_dense(matrices, request, result.n_matvecs):
+        dense = _solve_densely(matrices, request._replace(on_error="raise"))
         return dense._replace(n_matvecs=result.n_matvecs + a.n)
     if not result.converged:
         raise _no_convergence(a.backend, result)
     if not xp.all(xp.isfinite(result.eigenvalues)):
-        raise LinAlgError(
-            "a has eigenvalues too large for its dtype. Scale it down.", (), "overflow"
-        )
+        raise Cause.OVERFLOW.error("a")
     return result
 
 
@@ -221,19 +222,18 @@ def _no_convergence(backend: Backend, result: PartialEighResult) -> LinAlgError:
     worst = int(backend.xp.argmax(result.residual_norms))
     values = backend.detach(result.eigenvalues)
     value, residual = (abs(float(x[worst])) for x in (values, result.residual_norms))
-    return LinAlgError(
-        f"a did not converge in {result.n_matvecs} products: a residual of {residual:.1e} is left "
+    message = (
+        f"did not converge in {result.n_matvecs} products: a residual of {residual:.1e} is left "
         f"on an eigenvalue of size {value:.1e}. Either max_matvecs is too low, or this end of the "
         "spectrum is too ill-conditioned to resolve. Raise max_matvecs or tol, use float64, or "
-        'pass a preconditioner or method="dense". The pairs reached are in this error\'s .result.',
-        cause="no convergence",
-        result=result,
+        'pass a preconditioner or method="dense". The pairs reached are in this error\'s .result.'
     )
+    return Cause.NO_CONVERGENCE.error("a", message=message, result=result)
 
 
-def _blank(operands: Operands, k: int, reached: PartialEighResult | None) -> PartialEighResult:
-    xp, like = operands.a.backend.xp, operands.a.like
-    v = xp.full((operands.a.n, k), xp.nan, dtype=like.dtype, device=device(like))
+def _blank(matrices: Matrices, k: int, reached: PartialEighResult | None) -> PartialEighResult:
+    xp, like = matrices.a.backend.xp, matrices.a.like
+    v = xp.full((matrices.a.n, k), xp.nan, dtype=like.dtype, device=device(like))
     w = xp.full((k,), xp.nan, dtype=real(xp, like).dtype, device=device(like))
     failed = xp.asarray(False, device=device(like))
     if reached is None:
@@ -249,3 +249,42 @@ def _stacked(
     *arrays, counts = zip(*results, strict=True)
     w, v, norms, converged = (xp.reshape(xp.stack(x), (*batch, *x[0].shape)) for x in arrays)
     return PartialEighResult(w, v, norms, converged, sum(counts))
+
+
+def _check_memory(matrices: Matrices, request: Request, is_dense: bool) -> None:
+    """Raise MemoryError at once if the route cannot fit."""
+    a, k, count = matrices.a, request.k, math.prod(matrices.batch)
+    column = a.n * entry_size(a.backend.xp, a.like)
+    if is_dense:
+        # A dense array is one of the copies already.
+        columns = (_DENSE_COPIES - (a.dense is not None)) * a.n * math.prod(a.batch)
+        what, remedy = "a dense solve", "Ask for fewer pairs, by an iterative method."
+    else:
+        columns = (_LEADER_COPIES if request.method == "fpl" else _SEARCH_COPIES) * k
+        what, remedy = "a search", "Ask for fewer pairs."
+    asked = f"{what} for {k:,} pairs of a matrix of order {a.n:,}"
+    check_room(a.backend, a.like, column * (columns + count * k), asked, remedy)
+
+
+@contextlib.contextmanager
+def _progress_bar(is_shown: bool, total: int) -> Iterator[Callable[[int, float], None]]:
+    """Yield a function that takes the number of problems done, and the fraction of the next."""
+    start, shown = time.monotonic(), -1
+
+    def show(done: int, fraction: float = 0.0) -> None:
+        nonlocal shown
+        percent = int(100 * (done + fraction) / total) if total else 100
+        if is_shown and percent > shown:
+            shown, bar = percent, "#" * (percent * _BAR_CELLS // 100)
+            line = (
+                f"partial_eigh {percent:3d}% |{bar:{_BAR_CELLS}}| {time.monotonic() - start:.0f} s"
+            )
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+
+    show(0)
+    try:
+        yield show
+        show(total)
+    finally:
+        if is_shown:
+            print(file=sys.stderr)

@@ -7,26 +7,106 @@ whose degree then depends on the small rows alone.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from anyeig._base.backend import Array
-from anyeig._base.matrix import identity, indices, largest_entry
-from anyeig._krylov.columns import inner, nonzero, project_out, safe_norms, unit
-from anyeig._krylov.goal import ROUNDING_FLOOR, Goal, Ritz
-from anyeig._krylov.levels import ritz_by_levels
+from anyeig._base.matrix import identity, indices, largest_entry, select
+from anyeig._krylov.bases import orthonormalize, ritz_by_levels
+from anyeig._krylov.columns import dots, inner, nonzero, project_out, safe_norms, unit
+from anyeig._krylov.lanczos import ConjugateGradients
 from anyeig._krylov.operators import Coordinates, Product
-from anyeig._krylov.pencil import Pencil
-from anyeig._krylov.subspace import full_basis, orthonormalize, polished
 from anyeig._krylov.terms import Terms
-from anyeig._partial.conjugate import conjugate_gradients
-from anyeig._partial.graded import Grading
-from anyeig._partial.polynomial import LEAST_SINGLE_GAP, Band, Filter, Polynomials
-from anyeig._partial.spectrum import survey
+from anyeig._partial.chebyshev import LEAST_SINGLE_GAP, Band, Filter, Polynomials
+from anyeig._partial.pencil import (
+    ROUNDING_FLOOR,
+    ZERO,
+    Goal,
+    Pencil,
+    Ritz,
+    full_basis,
+    polished,
+    resolution,
+    survey,
+)
 
+# Rows this much larger than those on which a vector lives are solved for, given the others.
+_STIFF = 1e3
 # The degree of the polynomial, times the root of the relative gap; and a cap on one application.
 _DEGREE, _HIGHEST_DEGREE = 2.0, 2000
 # Steps of conjugate gradients on the stiff rows: for a direction, and in each of the last solves.
 _ROUGH_STEPS, _RELAXATION_STEPS, _RELAXATIONS = 20, 300, 4
+
+
+@dataclass(frozen=True)
+class Grading:
+    """The balanced sizes of the rows of a and of b, as columns, and when a pair counts as found.
+
+    ‖A‖ says nothing of a vector that avoids the large rows, so every test here uses the scale that
+    the vector itself sees. All are written for b balanced to rows of size 1, and so ignore units.
+    """
+
+    pencil: Pencil
+    a: Array
+    b: Array
+
+    def weights(self, values: Array) -> Array:
+        """Return the sizes of the rows of A − θB, a column for each value θ."""
+        return self.a + self.b * self.pencil.xp.abs(values)
+
+    def lengths(self, x: Array) -> Array:
+        """Return the norms of the columns, in the units that balance b."""
+        return safe_norms(self.pencil.xp, self.pencil.xp.sqrt(self.b) * x)
+
+    def stiff_rows(self, values: Array, x: Array) -> Array:
+        """Return 1/√weight in the rows that dwarf those on which each vector lives, or else 0."""
+        xp, weights = self.pencil.xp, self.weights(values)
+        is_stiff = weights * self.compliance(values, x) > _STIFF * self.b
+        return select(xp, is_stiff, 1 / xp.sqrt(weights))
+
+    def compliance(self, values: Array, x: Array) -> Array:
+        """Return the mean of 1/weight over the rows of each vector."""
+        return dots(self.pencil.xp, self.b * x, self.b * x / self.weights(values))
+
+    def measure(self, goal: Goal, values: Array, x: Array) -> Ritz:
+        """Measure pairs by their backward error in the balanced pencil."""
+        xp, residuals = self.pencil.xp, self.pencil.residuals(values, x)
+        root = xp.sqrt(self.weights(values))
+        length = safe_norms(xp, root * x)
+        errors = safe_norms(xp, residuals / root) / length
+        # The rounding error of a value leaves a residual in every row.
+        leak = self._noise(goal, x) * safe_norms(xp, self.b * x / root) / length
+        allowed = max(goal.tol, ROUNDING_FLOOR * self.pencil.eps) + leak
+        return Ritz(values, x, residuals, errors, errors / allowed)
+
+    def confirm(self, goal: Goal, ritz: Ritz) -> Ritz:
+        """Also hold the plain residuals to ‖|A||x|‖, and resolve the values as `Goal` does.
+
+        Balancing alone would hide an error in a mode of the large rows that costs no energy.
+        """
+        pencil, xp, x = self.pencil, self.pencil.xp, ritz.vectors
+        root, size = xp.sqrt(self.b), xp.abs(ritz.values)
+        # Random signs keep the terms of a product from cancelling.
+        scrambled = math.sqrt(pencil.n) * pencil.draw(x.shape[1]) * x
+        scale = safe_norms(xp, pencil.a(scrambled) / root) + size * safe_norms(xp, root * x)
+        scale = xp.maximum(scale, safe_norms(xp, self.a * x / root))
+        resolved = resolution(pencil, size * safe_norms(xp, pencil.times_b(x) / root))
+        resolved = select(xp, size > self._noise(goal, x), resolved, xp.inf)
+        allowed = xp.minimum(goal.tol * scale, resolved)
+        allowed = xp.maximum(allowed, ROUNDING_FLOOR * pencil.eps * scale)
+        excess = safe_norms(xp, ritz.residuals / root) / nonzero(xp, allowed)
+        excess = select(xp, indices(xp, size) < goal.k, excess)
+        return ritz._replace(excess=xp.maximum(ritz.excess, excess))
+
+    def _noise(self, goal: Goal, x: Array) -> Array:
+        """Return for each vector the value that counts as zero."""
+        return max(ZERO * self.pencil.eps, goal.noise) * self.pencil.seen(x)
+
+    def is_drowned(self, values: Array, x: Array) -> bool:
+        """Tell whether large terms cancel in a value, and leave more noise than signal."""
+        xp, eps = self.pencil.xp, self.pencil.eps
+        typical = xp.sort((self.a / self.b)[:, 0])[self.pencil.n // 2]
+        signal = xp.maximum(xp.max(xp.abs(values)) / 1000, math.sqrt(eps) * typical)
+        return bool(xp.any(eps * self.pencil.seen(x) > signal))
 
 
 def stiff_steps(
@@ -39,13 +119,14 @@ def stiff_steps(
     if warm is not None and m < pencil.n:
         # The noise lets the search leave a start that is the wrong eigenvectors.
         warm = warm[:, : min(goal.k, warm.shape[1])]
-        warm = warm / nonzero(xp, safe_norms(xp, xp.sqrt(grading.b) * warm))
+        warm = warm / nonzero(xp, grading.lengths(warm))
         count = warm.shape[1]
         x = xp.concat([warm + goal.tol**0.25 * x[:, :count], x[:, count:]], axis=1)
     basis, previous = full_basis(pencil, x, m), x[:, :0]
     inverse, has_looked = _Inverse(grading, b), m == pencil.n
     while True:
-        values, x = goal.ranked(pencil, *ritz_by_levels(pencil, basis))
+        values, x = ritz_by_levels(pencil.backend, basis, grading.a, pencil.a, pencil.b)
+        values, x = goal.ranked(pencil, values, x)
         kept = min(m, goal.watched) if m == pencil.n else m
         values, x = values[:kept], x[:, :kept]
         ritz = shown = grading.measure(goal, values, x)
@@ -57,8 +138,7 @@ def stiff_steps(
             shown = _relaxed(grading, goal, ritz)
         yield shown
 
-        order = xp.argsort(xp.astype(shown.excess <= 1, xp.int8), stable=True)
-        active = order[: int(xp.count_nonzero(shown.excess > 1))]
+        active = shown.unconverged(xp)
         # The stiff directions come last: through B, they would leak into any block after them.
         soft = [inverse.corrections(goal, ritz, active), _large_errors(grading, ritz, active)]
         basis = _extended(grading, x, [*soft, previous, _stiff_errors(grading, ritz, active)])
@@ -74,7 +154,7 @@ def _extended(grading: Grading, x: Array, blocks: list[Array]) -> Array:
     for block in blocks:
         if block.shape[1] and basis.shape[1] < pencil.n:
             b_basis = pencil.b and pencil.b(basis)
-            block = block / nonzero(xp, safe_norms(xp, xp.sqrt(grading.b) * block))
+            block = block / nonzero(xp, grading.lengths(block))
             added = orthonormalize(pencil.backend, block, pencil.eps, basis, pencil.b, b_basis)
             basis = xp.concat([basis, added], axis=1)
     return basis
@@ -84,22 +164,21 @@ def _solve_stiff_rows(pencil: Pencil, values: Array, root: Array, rhs: Array, st
     """Solve the block of A − θB in the rows where the balancing factor `root` is not zero."""
     xp = pencil.xp
     size = nonzero(xp, safe_norms(xp, root * rhs))
-    solver = conjugate_gradients(
+    solver = ConjugateGradients(
         xp, lambda y: root * pencil.residuals(values, root * y), root * rhs / size
     )
-    solution, is_open = xp.zeros_like(rhs), xp.any(root > 0, axis=0)
+    is_open = xp.any(root > 0, axis=0)
     while xp.any(is_open) and (steps := steps - 1) >= 0 and pencil.matvecs_left > 0:
-        step = next(solver)
-        solution = xp.where(is_open, step.solution, solution)
-        is_flat = xp.abs(step.curvature) < pencil.eps
-        is_open = is_open & ~is_flat & (step.residual_norms > pencil.eps**0.75)
-    return root * solution * size
+        curvature = solver.step(is_open)
+        is_flat = xp.abs(curvature) < pencil.eps * dots(xp, solver.heading, solver.heading)
+        is_open = is_open & ~is_flat & (solver.residual_norms > pencil.eps**0.75)
+    return root * solver.solution * size
 
 
 def _stiff_errors(grading: Grading, ritz: Ritz, active: Array) -> Array:
     """Return the errors in the stiff rows where those dominate: in a sum, they would round away."""
-    xp = grading.pencil.xp
-    values, x, residuals = (xp.take(part, active, axis=-1) for part in ritz[:3])
+    xp, parts = grading.pencil.xp, (ritz.values, ritz.vectors, ritz.residuals)
+    values, x, residuals = (xp.take(part, active, axis=-1) for part in parts)
     root, stiff = xp.sqrt(grading.weights(values)), grading.stiff_rows(values, x)
     errors = _solve_stiff_rows(grading.pencil, values, stiff, residuals, _ROUGH_STEPS)
     matters = xp.any(2 * safe_norms(xp, root * errors) > safe_norms(xp, residuals / root))
@@ -134,7 +213,7 @@ def _relaxed(grading: Grading, goal: Goal, ritz: Ritz) -> Ritz:
         if goal.error(pencil, ritz) <= 1 or not xp.any(root > 0):
             break
         change = _solve_stiff_rows(pencil, values, root, ritz.residuals, _RELAXATION_STEPS)
-        drift = float(xp.max(safe_norms(xp, xp.sqrt(grading.b) * change)))
+        drift = float(xp.max(grading.lengths(change)))
         if not drift < pencil.eps**0.25 / 4:  # the search is not over, whatever the residuals say
             break
         x = x - change
@@ -178,7 +257,7 @@ class _Inverse:
             locked, segment = xp.linalg.qr(found)[0], 1
             source = project_out(xp, source, locked)
         terms = self._balanced(float(shift), 1 / root)
-        balanced = Pencil(terms, side, None, None, pencil.rng)
+        balanced = Pencil(terms, side, pencil.rng)
         in_single = terms.is_sparse and low > LEAST_SINGLE_GAP
         chosen = Filter(band, self.degree, in_single, self.degree if locked is None else segment)
         shifts = xp.zeros_like(xp.real(source[0, :]))
@@ -212,5 +291,5 @@ class _Inverse:
         b = (self.b and self.b.sparse) or Coordinates(places, places, ones, a.sparse.shape)
         both = a.sparse._replace(values=pencil.signed(a.sparse.values))
         both = both.plus(xp, b._replace(values=-shift * b.values))
-        left, right = (xp.take(scale[:, 0], where) for where in both[:2])
+        left, right = (xp.take(scale[:, 0], where) for where in (both.rows, both.columns))
         return replace(a, sparse=both._replace(values=left * both.values * right))

@@ -1,8 +1,7 @@
 """Eigenvectors of streams: two learners with bounded regret, and PCA in O(nk) memory."""
 
-from anyeig.online._exponential_weights import ExponentialWeights
+from anyeig.online._learners import ExponentialWeights, PerturbedLeader
 from anyeig.online._pca import StreamingPCA
-from anyeig.online._perturbed_leader import PerturbedLeader
 
 __all__ = ["ExponentialWeights", "PerturbedLeader", "StreamingPCA"]
 

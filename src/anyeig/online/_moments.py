@@ -1,4 +1,4 @@
-"""The weighted mean and scatter of a set of rows, and how two such sets combine."""
+"""The weighted mean and scatter of a set of rows, whole or sketched, and how two sets combine."""
 
 import math
 from typing import NamedTuple
@@ -6,10 +6,9 @@ from typing import NamedTuple
 from anyeig._base.backend import Array
 from anyeig._base.matrix import adjoint, conj, diagonal, real
 from anyeig._base.random import generator
-from anyeig._krylov.levels import ritz_by_levels
-from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.bases import ritz_by_levels
+from anyeig._krylov.lanczos import KrylovSpace
 from anyeig._krylov.terms import Terms
-from anyeig.online._sketch import ROUTINE, THOROUGH, Effort, compress, sketch_size
 from anyeig.online._space import Space
 
 # The whole n × n scatter is kept if n is at most the first of a pair and at most the second times
@@ -21,6 +20,30 @@ EXACT_LIMITS = ((512, math.inf), (1024, 24), (math.inf, 10))
 MIN_OLD_SHARE = 0.55
 # An update holds at least the old spread, a term or a stack as large, and the new spread.
 _COPIES = 3
+# A sketch has this many rows beyond the k components, or k/4 if that is more. On flat and on
+# power-law spectra, these lost less variance than a per-batch SVD of rank k at every size tried.
+# On streams with 30 drifting directions, 12 lost more than that SVD in 10 cases of 24, and 20 in 6.
+MIN_SPARE_ROWS = 20
+# A block of new rows is this many sketches high: the least at which three Krylov steps fit in it.
+BLOCK_RATIO = 4
+# On narrow rows the fixed cost of a step dominates a profile, so blocks grow within these limits.
+NARROW_BLOCK_ROWS = 192
+NARROW_BLOCK_ENTRIES = 2**17
+# A Krylov basis that fills more of the space than this takes as long as a dense solve.
+MAX_FILL = 0.65
+
+
+class Effort(NamedTuple):
+    """How hard to search for the leading directions."""
+
+    depths: tuple[int, ...]  # of the Krylov space, at which to test
+    tolerance: float  # for the variance that a component may miss, relative to the weakest row's
+
+
+# While the sketch holds most of the weight, the spare rows gain more than a short search misses.
+ROUTINE = Effort((3, 5, 8, 12, 18), 3e-2)
+# Otherwise the rival is one exact SVD, which this matched to 1e-9 of the variance of white noise.
+THOROUGH = Effort((6, 9, 13, 20, 30), 1e-5)
 
 
 class Moments(NamedTuple):
@@ -42,7 +65,7 @@ class Moments(NamedTuple):
 
 
 def no_rows(space: Space, n: int, k: int) -> Moments:
-    size = sketch_size(k)
+    size = _sketch_size(k)
     is_exact = any(n <= min(order, ratio * size) for order, ratio in EXACT_LIMITS)
     height, request = n if is_exact else size, f"a fit of {k:,} components to {n:,} columns"
     space.check_room(_COPIES * height * n, request, "Ask for fewer components.")
@@ -114,14 +137,13 @@ def _graded_pairs(space: Space, scatter: Array, vectors: Array) -> tuple[Array, 
     """Solve again for the small variances, which columns in other units may have swamped."""
     terms = Terms(space.backend, scatter.shape[0], space.zeros(), scatter)
     sizes = diagonal(space.xp, scatter)[:, None]
-    pencil = Pencil(terms, 1, None, None, generator(0), row_sizes=sizes)
-    return space.descending(*ritz_by_levels(pencil, vectors))
+    return space.descending(*ritz_by_levels(space.backend, vectors, sizes, terms.product))
 
 
 def _spread_with(space: Space, old: Moments, centred: Array, k: int, effort: Effort) -> Array:
     if old.is_exact:
         return old.spread + adjoint(space.xp, centred) @ centred
-    return compress(space, old.spread, centred, k, effort)
+    return _compress(space, old.spread, centred, k, effort)
 
 
 def _fade(old: Moments, factor: float) -> Moments:
@@ -132,3 +154,70 @@ def _fade(old: Moments, factor: float) -> Moments:
         old.mean,
         old.spread * (factor if old.is_exact else math.sqrt(factor)),
     )
+
+
+def _sketch_size(k: int) -> int:
+    return k + max(MIN_SPARE_ROWS, k // 4)
+
+
+def rows_per_fold(n: int, k: int) -> int:
+    """Return how many rows are worth one call of `_compress`."""
+    return max(BLOCK_RATIO * _sketch_size(k), min(NARROW_BLOCK_ROWS, NARROW_BLOCK_ENTRIES // n))
+
+
+def _compress(space: Space, sketch: Array, rows: Array, k: int, effort: Effort) -> Array:
+    """Return a sketch of `sketch` and `rows` together: orthogonal rows, the longest first."""
+    xp = space.xp
+    stack = xp.concat([sketch, rows])
+    if stack.shape[0] > stack.shape[1]:
+        old_axes = space.orthonormalize(adjoint(xp, sketch))
+        values, axes = _leading_pairs(space, adjoint(xp, stack), old_axes, k, effort)
+        return adjoint(xp, axes * xp.sqrt(_shrink(space, values, k)))
+    old_rows = xp.eye(stack.shape[0], sketch.shape[0], dtype=space.dtype, device=space.device)
+    values, mixtures = _leading_pairs(space, stack, old_rows, k, effort)
+    return adjoint(xp, mixtures * xp.sqrt(_shrink(space, values, k) / values)) @ stack
+
+
+def _shrink(space: Space, values: Array, k: int) -> Array:
+    """Take the last value off the weaker half of the spare rows, as Frequent Directions does.
+
+    Plain truncation never admits a direction that arrives a little at a time. Here it wears the
+    stale rows down until it fits, and the rows that are reported lose nothing.
+    """
+    protected = (k + values.shape[0]) // 2
+    return space.xp.concat([values[:protected], values[protected:] - values[-1]])
+
+
+def _leading_pairs(
+    space: Space, factor: Array, start: Array, k: int, effort: Effort
+) -> tuple[Array, Array]:
+    """Return as many leading eigenpairs of factor·factorᴴ as `start` has columns; values > 0."""
+    xp, (order, size) = space.xp, start.shape
+    transposed = adjoint(xp, factor)
+    # Forming the Gram matrix takes as many flops as order/(4·size) products through the factor.
+    gram = factor @ transposed if order <= 4 * size * effort.depths[1] else None
+
+    def multiply(block: Array) -> Array:
+        return factor @ (transposed @ block) if gram is None else gram @ block
+
+    def leading(values: Array) -> Array:
+        return xp.maximum(values[:size], xp.full_like(values[:size], space.limits.smallest_normal))
+
+    vectors = None
+    if depths := [depth for depth in effort.depths if depth * size <= MAX_FILL * order]:
+        krylov = KrylovSpace(space.backend, multiply, start, generator(0))
+        for depth in depths:
+            values, coordinates = space.descending(*krylov.grow(depth * size))
+            values = leading(values)
+            # A Ritz value θ with residual r is short by about r²/θ.
+            missed = space.squared_norm(krylov.residuals(coordinates[:, :k]) / xp.sqrt(values[:k]))
+            rounding = float(space.limits.eps) * float(values[0])
+            if missed / k <= effort.tolerance * float(values[-1]) + rounding:
+                vectors = krylov.vectors(coordinates[:, :size])
+                break
+    if vectors is None:
+        values, vectors = space.eigh(factor @ transposed if gram is None else gram)
+    if space.is_swamped(values, k):  # an SVD resolves twice as many decades as a Gram matrix
+        vectors, lengths, _ = xp.linalg.svd(factor, full_matrices=False)
+        values = lengths**2
+    return leading(values), vectors[:, :size]

@@ -1,17 +1,22 @@
 """Principal components of a stream of row batches."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
-from anyeig._base.backend import Array
-from anyeig._base.errors import LinAlgError
+from anyeig._base.backend import Array, ArrayT, Nested
+from anyeig._base.errors import Cause
 from anyeig._base.inputs import as_operands
 from anyeig._base.matrix import adjoint
 from anyeig._base.options import whole_number
 from anyeig._dense.phase import fix_phase
-from anyeig.online._moments import Moments, add_rows, combine, no_rows, principal_axes
-from anyeig.online._options import STATE_VERSION, as_positive, check_version
-from anyeig.online._sketch import block_size
-from anyeig.online._space import Space
+from anyeig.online._moments import (
+    Moments,
+    add_rows,
+    combine,
+    no_rows,
+    principal_axes,
+    rows_per_fold,
+)
+from anyeig.online._space import STATE_VERSION, Space, as_positive, check_version
 
 
 class _Fit(NamedTuple):
@@ -22,7 +27,7 @@ class _Fit(NamedTuple):
     axes: Array  # in rows
 
 
-class StreamingPCA:
+class StreamingPCA(Generic[ArrayT]):
     """The leading principal components of a stream of row batches, in O(nk) memory.
 
     Parameters
@@ -67,7 +72,7 @@ class StreamingPCA:
         self._waiting_rows = 0
         self._cached: _Fit | None = None
 
-    def partial_fit(self, x: Array, y: object = None) -> Self:
+    def partial_fit(self, x: ArrayT | Nested, y: object = None) -> Self:
         """Take in a batch of rows. A batch that is refused leaves the fit as it was.
 
         Parameters
@@ -90,7 +95,7 @@ class StreamingPCA:
             if count == 0:
                 return self
             self._check_range(space, moments, rows)
-            if self._waiting_rows + count < block_size(rows.shape[1], self._k):
+            if self._waiting_rows + count < rows_per_fold(rows.shape[1], self._k):
                 # A copy, because the caller may refill its buffer.
                 self._waiting = [*self._waiting, space.xp.asarray(rows, copy=True)]
                 self._waiting_rows += count
@@ -101,7 +106,7 @@ class StreamingPCA:
         self._seen += count
         return self
 
-    def merge(self, other: "StreamingPCA") -> Self:
+    def merge(self, other: "StreamingPCA[ArrayT]") -> Self:
         """Take in the rows that another fit has seen, each with its present weight.
 
         Parameters
@@ -134,14 +139,14 @@ class StreamingPCA:
         self._seen += other._seen
         return self
 
-    def transform(self, x: Array) -> Array:
+    def transform(self, x: ArrayT | Nested) -> ArrayT:
         """Return the scores `(x - mean_) @ components_ᴴ`, shape (rows, k), of rows `x`."""
         space, fit = self._space, self._fit
         with space.backend.exact_arithmetic():
             rows = self._rows_to_map("x", x, fit.axes.shape[1])
             return space.export((rows - fit.moments.mean) @ adjoint(space.xp, fit.axes))
 
-    def inverse_transform(self, scores: Array) -> Array:
+    def inverse_transform(self, scores: ArrayT | Nested) -> ArrayT:
         """Return the rows `scores @ components_ + mean_`, shape (rows, n)."""
         space, fit = self._space, self._fit
         with space.backend.exact_arithmetic():
@@ -157,30 +162,30 @@ class StreamingPCA:
         return self._seen
 
     @property
-    def components_(self) -> Array:
+    def components_(self) -> ArrayT:
         return self._space.export(self._fit.axes)
 
     @property
-    def mean_(self) -> Array:
+    def mean_(self) -> ArrayT:
         return self._space.export(self._fit.moments.mean)
 
     @property
-    def explained_variance_(self) -> Array:
+    def explained_variance_(self) -> ArrayT:
         space, fit = self._space, self._fit
         variances = fit.scatter / (fit.moments.degrees_of_freedom or 1.0)  # one row has none
         limits, largest = space.xp.finfo(space.like.dtype), float(variances[0])
         # With forgetting, the variance of a stream that has gone quiet rightly fades to zero.
         is_tiny = self._half_life is None and 0 < largest < float(limits.smallest_normal)
         if largest > float(limits.max) or is_tiny:
-            raise LinAlgError(
-                f"a variance of {largest:.1e} is outside the range of {space.like.dtype}. Rescale "
+            raise (Cause.OVERFLOW if largest > 1 else Cause.UNDERFLOW).error(
+                "a variance",
+                message=f"of {largest:.1e} is outside the range of {space.like.dtype}. Rescale "
                 "the stream, or use explained_variance_ratio_.",
-                cause="overflow" if largest > 1 else "underflow",
             )
         return space.export(variances)
 
     @property
-    def explained_variance_ratio_(self) -> Array:
+    def explained_variance_ratio_(self) -> ArrayT:
         return self._space.export(self._fit.scatter / (self._fit.moments.trace or 1.0))
 
     def __repr__(self) -> str:
@@ -220,8 +225,7 @@ class StreamingPCA:
         size = space.checked_squared_norm("x", rows)
         floor = float(space.limits.smallest_normal) / float(space.limits.eps) ** 2
         if size < floor and moments.trace < floor and space.xp.any(rows != 0):
-            message = "x is too small: its squares underflow. Scale the stream up."
-            raise LinAlgError(message, cause="underflow")
+            raise Cause.UNDERFLOW.error("x")
 
     def _add(self, space: Space, moments: Moments, batches: list[Array]) -> Moments:
         rows = batches[0] if len(batches) == 1 else space.xp.concat(batches)

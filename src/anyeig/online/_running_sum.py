@@ -1,13 +1,16 @@
 """A sum of Hermitian matrices, each kept in the cheapest form that it came in."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anyeig._base.backend import Array
+from anyeig._base.backend import Array, products
+from anyeig._base.errors import Cause
+from anyeig._base.inputs import as_operands
 from anyeig._base.matrix import adjoint, total
 from anyeig._krylov.columns import inner
 from anyeig._krylov.operators import Coordinates
-from anyeig._krylov.terms import Terms
+from anyeig._krylov.terms import Terms, is_asymmetric
 from anyeig.online._space import Space
 
 
@@ -32,11 +35,8 @@ class RunningSum(NamedTuple):
 
     def multiply(self, x: Array) -> Array:
         """Return the product with a block of columns."""
-        if self.vectors is None:
-            return self.stored.product(x)
-        return self.stored.product(x) + self.vectors @ inner(
-            self.stored.backend.xp, self.vectors, x
-        )
+        xp, image = self.stored.backend.xp, self.stored.product(x)
+        return image if self.vectors is None else image + self.vectors @ inner(xp, self.vectors, x)
 
     def plus(self, space: Space, other: "RunningSum") -> "RunningSum":
         xp, stored, n = space.xp, self.stored.plus(other.stored), self.stored.n
@@ -45,11 +45,32 @@ class RunningSum(NamedTuple):
         # With n/2 vectors, a product through them costs as much as one with their sum.
         is_summed = 2 * count >= n
         request = f"a sum of {count:,} vectors of length {n:,}"
-        space.check_room(
-            n * (count + n * is_summed), request, "Use a shorter stream, or StreamingPCA."
-        )
+        remedy = "Use a shorter stream, or StreamingPCA."
+        space.check_room(n * (count + n * is_summed), request, remedy)
         vectors = xp.concat(columns, axis=1) if columns else None
         if vectors is not None and is_summed:
             dense = total(stored.dense, vectors @ adjoint(xp, vectors))
             return RunningSum(replace(stored, dense=dense), None)
         return RunningSum(stored, vectors)
+
+
+def as_term(space: Space, a: Array, n: int, scale: float) -> RunningSum:
+    """Return the Hermitian part of a/scale, in memory of its own."""
+    sparse = products().recognise(a)
+    is_sparse = isinstance(sparse, Coordinates)
+    entries = sparse.values if is_sparse else a
+    x = space.backend.detach(space.accept("a_t", entries))
+    shape, allowed = (sparse.shape, [(n, n)]) if is_sparse else (tuple(x.shape), [(n, n), (n,)])
+    if shape not in allowed:
+        raise ValueError(f"a_t must have shape {' or '.join(map(str, allowed))}; got {shape}")
+    is_vector = x.ndim == 1 and not is_sparse
+    x = x / (math.sqrt(scale) if is_vector else scale)
+    space.checked_squared_norm("a_t", x)
+    if is_vector:
+        return RunningSum.of(space, n, vectors=x[:, None])
+    dense, sparse = (None, sparse._replace(values=x)) if is_sparse else (x, None)
+    stored = Terms(space.backend, n, space.zeros(), dense, sparse)
+    if is_asymmetric(stored, as_operands(a_t=entries).input_eps):
+        message = "is not symmetric (not Hermitian). Fill both triangles, or pass (A + Aᴴ)/2."
+        raise Cause.NOT_HERMITIAN.error("a_t", message=message)
+    return RunningSum(stored.symmetrized(), None)

@@ -1,15 +1,19 @@
-"""Where the arrays of a learner live: their library, device and two precisions."""
+"""What the learners share: where their arrays live, and the checks of what they are given."""
 
 import math
+from numbers import Real
 from typing import Any
 
 from anyeig._base.backend import Array, backend_of, device
-from anyeig._base.errors import LinAlgError, check_room
+from anyeig._base.errors import Cause, check_room
 from anyeig._base.inputs import as_operands, to_array
 from anyeig._base.matrix import is_complex, real, widest_dtype
 from anyeig._base.random import Generator, normal
+from anyeig._krylov.bases import small_eigh
 from anyeig._krylov.columns import entry_size, squared_norm
-from anyeig._krylov.subspace import small_eigh
+
+# Raise this when a `__getstate__` changes, and keep reading every earlier version.
+STATE_VERSION = 1
 
 
 class Space:
@@ -48,9 +52,8 @@ class Space:
 
     def check_room(self, entries: int, request: str, remedy: str) -> None:
         """Raise MemoryError unless so many entries of the working precision fit."""
-        check_room(
-            self.backend, self.like, entries * entry_size(self.xp, self.zeros(0)), request, remedy
-        )
+        size = entries * entry_size(self.xp, self.zeros(0))
+        check_room(self.backend, self.like, size, request, remedy)
 
     def zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, dtype=self.dtype, device=self.device)
@@ -66,9 +69,8 @@ class Space:
         return math.sqrt(self.squared_norm(x))
 
     def orthonormalize(self, columns: Array) -> Array:
-        return (
-            columns / self.norm(columns) if columns.shape[1] == 1 else self.xp.linalg.qr(columns)[0]
-        )
+        is_single = columns.shape[1] == 1
+        return columns / self.norm(columns) if is_single else self.xp.linalg.qr(columns)[0]
 
     def checked_squared_norm(self, name: str, x: Array) -> float:
         """Return the squared norm of input; the same pass finds NaN, infinity and overflow."""
@@ -76,10 +78,10 @@ class Space:
         if size < float(self.limits.max) * float(self.limits.eps):  # room for 1/eps such terms
             return size
         if self.xp.all(self.xp.isfinite(x)):
-            message = f"{name} is too large: its squares overflow. Scale the stream down."
-            raise LinAlgError(message, cause="overflow")
-        message = f"{name} is not finite. Remove its NaN and infinite entries."
-        raise LinAlgError(message, cause="not finite")
+            message = "is too large: its squares overflow. Scale the stream down."
+            raise Cause.OVERFLOW.error(name, message=message)
+        message = "is not finite. Remove its NaN and infinite entries."
+        raise Cause.NOT_FINITE.error(name, message=message)
 
     def eigh(self, a: Array) -> tuple[Array, Array]:
         """Solve one matrix that is Hermitian by construction; the values descend."""
@@ -91,3 +93,19 @@ class Space:
 
     def descending(self, values: Array, vectors: Array) -> tuple[Array, Array]:
         return self.xp.flip(values, axis=0), self.xp.flip(vectors, axis=1)
+
+
+def check_version(state: dict[str, Any]) -> None:
+    if state["version"] > STATE_VERSION:
+        raise ValueError(
+            f"this pickle has state version {state['version']}, but this release of anyeig reads "
+            f"up to version {STATE_VERSION}. Upgrade anyeig."
+        )
+
+
+def as_positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a real number; got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite; got {value!r}")
+    return float(value)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from anyeig._base.backend import Array
 from anyeig._base.matrix import adjoint, conj, identity
 from anyeig._base.random import Generator
-from anyeig._krylov.krylov import KrylovSpace
+from anyeig._krylov.lanczos import KrylovSpace
 from anyeig._krylov.operators import Product
 from anyeig.online._space import Space
 
@@ -27,7 +27,7 @@ def leading_pair(
 ) -> tuple[float, Array]:
     """Return the largest eigenvalue and its unit vector, searching from the column `start`."""
     if start.shape[0] <= MAX_DENSE_ORDER:
-        values, vectors = _solve_densely(space, multiply, start)
+        values, vectors = space.eigh(multiply(identity(space.xp, start[:, 0])))
         return float(values[0]), vectors[:, :1]
     reached = -math.inf
     while True:
@@ -56,7 +56,7 @@ def exponential_direction(
         return space.orthonormalize(vectors @ (growth[:, None] * overlaps))
 
     if n <= MAX_DENSE_ORDER:
-        values, vectors = _solve_densely(space, multiply, start)
+        values, vectors = space.eigh(multiply(identity(space.xp, start[:, 0])))
         return direction(values, vectors, adjoint(xp, vectors) @ start)
     krylov = KrylovSpace(space.backend, multiply, space.orthonormalize(start), rng)
     for depth in _depths(n):
@@ -65,11 +65,6 @@ def exponential_direction(
         if rate * space.norm(krylov.residuals(x)) <= _tolerance(space):
             break
     return krylov.vectors(x)
-
-
-def _solve_densely(space: Space, multiply: Product, start: Array) -> tuple[Array, Array]:
-    xp = space.xp
-    return space.eigh(multiply(identity(xp, start[:, 0])))
 
 
 def _depths(limit: int) -> Iterator[int]:

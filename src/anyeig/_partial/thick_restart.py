@@ -8,9 +8,8 @@ import math
 from collections.abc import Iterator
 
 from anyeig._base.backend import Array
-from anyeig._krylov.goal import ROUNDING_FLOOR, Goal, Ritz
-from anyeig._krylov.krylov import KrylovSpace
-from anyeig._krylov.pencil import Pencil
+from anyeig._krylov.lanczos import KrylovSpace
+from anyeig._partial.pencil import ROUNDING_FLOOR, Goal, Pencil, Ritz
 
 # The blocks kept at a restart beside the wanted pairs, and those added before the next. On Wigner
 # matrices of order 500 to 2000, 2 and 8 took a fifth more products and about the same CPU time.

@@ -1,16 +1,99 @@
-"""Turn the matrices that users pass into `Terms` of one library, device and dtype."""
+"""What `partial_eigh` is asked, checked without reading a value, and the form of its answer."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias
 
-from anyeig._base.backend import Array, Backend, backend_of, device, products
+from anyeig._base.backend import Array, ArrayT, Backend, backend_of, device, products
 from anyeig._base.inputs import as_operands, batch_shape, check_square, to_array
 from anyeig._base.matrix import epsilon, is_complex, total
+from anyeig._base.options import OnError, check_choice
 from anyeig._dense.metric import Metric
 from anyeig._krylov.operators import Coordinates, Operator, Product
 from anyeig._krylov.terms import Terms, entry_at
 
+Which: TypeAlias = Literal["largest", "smallest", "magnitude"]
+PartialMethod: TypeAlias = Literal["auto", "dense", "krylov", "chebyshev", "fpl"]
+Report: TypeAlias = Callable[[float], None]  # takes the fraction of one problem that is done
 
-class Operands(NamedTuple):
+
+class _Sparse(Protocol):
+    def tocoo(self) -> Any: ...
+
+
+class _Chunked(Protocol):
+    def rechunk(self) -> Any: ...
+
+
+class _Multiplier(Protocol):
+    def matmat(self, x: Any, /) -> Any: ...
+
+
+# These have a shape, as arrays do, but their results are not of their own type.
+NotDense: TypeAlias = Operator | _Sparse | _Chunked | _Multiplier
+
+
+class PartialEighResult(NamedTuple, Generic[ArrayT]):
+    """A few eigenpairs, with the evidence for them.
+
+    Attributes
+    ----------
+    eigenvalues : array, shape (..., k)
+        Ascending.
+    eigenvectors : array, shape (..., n, k)
+        Columns, with Vᴴ B V = I and the sign rule of `eigh`.
+    residual_norms : array, shape (..., k)
+        ‖A v − λ B v‖ for each pair.
+    converged : bool array, shape (...)
+        Whether all k pairs of a matrix met the tolerance.
+    n_matvecs : int
+        Columns multiplied by A, over the whole batch. A dense solve counts as n.
+    """
+
+    eigenvalues: ArrayT
+    eigenvectors: ArrayT
+    residual_norms: ArrayT
+    converged: ArrayT
+    n_matvecs: int
+
+
+class Request(NamedTuple):
+    """The checked options of `partial_eigh`."""
+
+    k: int
+    which: Which
+    method: PartialMethod
+    tol: float
+    max_matvecs: float
+    seed: int
+    symmetrize: bool
+    on_error: OnError
+
+
+def check_method(method: PartialMethod, which: Which, is_plain: bool) -> None:
+    """Raise unless a method can find this end. A plain problem has no b or preconditioner."""
+    check_choice("which", which, Which)
+    check_choice("method", method, PartialMethod)
+    if method in ("chebyshev", "fpl") and not is_plain:
+        raise ValueError(f'method="{method}" takes no b or preconditioner; use "auto" or "krylov"')
+    if method == "chebyshev" and which == "magnitude":
+        raise ValueError('method="chebyshev" finds one end; for which="magnitude" use "auto"')
+
+
+def as_tolerance(tol: float | None, eps: float) -> float:
+    if tol is None:
+        return 1e-10 if eps < 1e-10 else 1e-5
+    if not 4 * eps <= tol < 1:
+        raise ValueError(
+            f"tol must be below 1 and at least {4 * eps:.1e}, the rounding error of the matrix's "
+            f"dtype; got {tol!r}"
+        )
+    return float(tol)
+
+
+class Matrices(NamedTuple):
+    """The operands, in one library, device and dtype."""
+
     a: Terms
     b: Terms | None
     preconditioner: Terms | None
@@ -18,14 +101,14 @@ class Operands(NamedTuple):
     batch: tuple[int, ...]
     input_eps: float
 
-    def at(self, index: tuple[int, ...]) -> "Operands":
+    def at(self, index: tuple[int, ...]) -> "Matrices":
         """Return one problem of the batch."""
-        a, (b, preconditioner) = self.a.at(index), (x and x.at(index) for x in self[1:3])
+        b, preconditioner = (x and x.at(index) for x in (self.b, self.preconditioner))
         v0 = None if self.v0 is None else entry_at(self.v0, index)
-        return Operands(a, b, preconditioner, v0, (), self.input_eps)
+        return Matrices(self.a.at(index), b, preconditioner, v0, (), self.input_eps)
 
 
-def gather(a: Any, b: Any, preconditioner: Any, v0: Any) -> Operands:
+def gather(a: Any, b: Any, preconditioner: Any, v0: Any) -> Matrices:
     """Check the kinds, shapes and dtypes of the operands. No value is read."""
     if a is None:
         raise TypeError("a must be a matrix, an Operator or a list of them; got None")
@@ -51,7 +134,7 @@ def gather(a: Any, b: Any, preconditioner: Any, v0: Any) -> Operands:
         preconditioner=preconditioner.batch if preconditioner else (),
         v0=() if v0 is None else tuple(v0.shape[:-2]),
     )
-    return Operands(a, b, preconditioner, v0, batch, input_eps)
+    return Matrices(a, b, preconditioner, v0, batch, input_eps)
 
 
 def _split(name: str, x: Any) -> dict[str, Any]:
@@ -78,7 +161,7 @@ def _sum(
     dense, sparse, operators = {}, None, []
     for name, term in terms.items():
         shaped = term if isinstance(term, (Coordinates, Operator)) else entries[name]
-        check_square(name, _Shape(tuple(shaped.shape)), n)
+        check_square(name, SimpleNamespace(shape=shaped.shape, ndim=len(shaped.shape)), n)
         n = shaped.shape[-1]
         if isinstance(term, Operator):
             operators.append(_adapt(backend, name, term, like))
@@ -92,14 +175,6 @@ def _sum(
     assert n is not None
     block_size = max((x.block_size for x in terms.values() if isinstance(x, Operator)), default=1)
     return Terms(backend, n, like, total(*dense.values()), sparse, tuple(operators), block_size)
-
-
-class _Shape(NamedTuple):
-    shape: tuple[int, ...]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
 
 def _adapt(backend: Backend, name: str, operator: Operator, like: Array) -> Product:

@@ -1,13 +1,20 @@
-"""Which pairs are wanted, and when they count as found."""
+"""What the methods share: the vetted problem, the pairs wanted, and when those count as found."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array
-from anyeig._base.matrix import indices, select
-from anyeig._krylov.columns import norms
-from anyeig._krylov.pencil import Pencil
+from anyeig._base.matrix import adjoint, epsilon, indices, select
+from anyeig._base.random import Generator
+from anyeig._krylov.bases import orthonormal_completion
+from anyeig._krylov.columns import dots, draw, norms
+from anyeig._krylov.lanczos import KrylovSpace
+from anyeig._krylov.operators import Product
+from anyeig._krylov.terms import Terms
 
+# Enough to bring the last node within about 1% of the end of a spectrum without gaps.
+SURVEY_STEPS = 24
 # Residuals below this many eps·‖A‖ are not asked for: rounding leaves 2 to 10 of them.
 ROUNDING_FLOOR = 32
 # An eigenvalue below this many eps·‖A‖ is zero to working precision.
@@ -21,6 +28,99 @@ _RESOLUTION = 0.1
 _SENTINEL_FRACTION = 0.01
 
 
+@dataclass
+class Pencil:
+    """sign·A x = θ B x. The sign turns the wanted end of the spectrum into the low one."""
+
+    terms: Terms
+    sign: int
+    rng: Generator
+    b: Product | None = None
+    preconditioner: Product | None = None
+    norm_a: float = 0.0  # estimates from below, which rise as the spectrum is explored
+    norm_b: float = 1.0
+    n_matvecs: int = 0
+    max_matvecs: float = math.inf
+    row_sizes: Array | None = None  # of A, where they differ too much for its norm to serve
+
+    def __post_init__(self) -> None:
+        self.backend, self.xp, self.n = self.terms.backend, self.terms.backend.xp, self.terms.n
+        self.eps = epsilon(self.xp, self.terms.like)
+
+    @property
+    def matvecs_left(self) -> float:
+        return self.max_matvecs - self.n_matvecs
+
+    @property
+    def is_plain(self) -> bool:
+        return self.b is None and self.preconditioner is None
+
+    def a(self, x: Array) -> Array:
+        """Return sign·A x, and count the product."""
+        self.n_matvecs += x.shape[-1]
+        return self.signed(self.terms.product(x))
+
+    def signed(self, x: Array) -> Array:
+        return x if self.sign > 0 else -x
+
+    def times_b(self, x: Array) -> Array:
+        return x if self.b is None else self.b(x)
+
+    def residuals(self, values: Array, x: Array) -> Array:
+        return self.a(x) - self.times_b(x) * values
+
+    def seen(self, x: Array) -> Array:
+        """Return about |x|ᵀ|A||x|, the scale of the rounding error in each Rayleigh quotient."""
+        return dots(self.xp, x, (self.norm_a if self.row_sizes is None else self.row_sizes) * x)
+
+    def draw(self, m: int) -> Array:
+        return draw(self.xp, self.rng, self.n, m, self.terms.like)
+
+    def raise_norm(self, seen: Array | float) -> None:
+        """Record a lower bound on ‖A‖."""
+        self.norm_a = max(self.norm_a, float(seen))
+
+
+def full_basis(pencil: Pencil, x: Array, m: int) -> Array:
+    return orthonormal_completion(pencil.backend, x, m, pencil.rng, b=pencil.b)
+
+
+def polished(pencil: Pencil, x: Array) -> Array:
+    """Restore orthonormality by a Newton step, which leaves each column where it is."""
+    return 1.5 * x - x @ (adjoint(pencil.xp, x) @ pencil.times_b(x) / 2)
+
+
+class Survey(NamedTuple):
+    """Gauss quadrature for the density of eigenvalues."""
+
+    nodes: list[float]
+    weights: list[float]
+    ceiling: float  # the last node plus its residual norm
+
+    @property
+    def norm(self) -> float:
+        return max(-self.nodes[0], self.nodes[-1])
+
+    def quantile(self, fraction: float) -> float:
+        """Return a value with at least about this fraction of the eigenvalues below it."""
+        below = 0.0
+        for node, weight in zip(self.nodes, self.weights, strict=True):
+            if below >= fraction:
+                return node
+            below += weight
+        return self.nodes[-1]
+
+
+def survey(pencil: Pencil, product: Product, steps: int = SURVEY_STEPS) -> Survey:
+    """Describe a spectrum roughly, from a few Lanczos steps on one random vector."""
+    space = KrylovSpace(pencil.backend, product, pencil.draw(1), pencil.rng)
+    nodes, coordinates = space.grow(min(steps, pencil.n))
+    weights = pencil.xp.abs(coordinates[0, :]) ** 2
+    ceiling = float(nodes[-1] + norms(pencil.xp, space.residuals(coordinates[:, -1:]))[0])
+    nodes, weights = ([float(x[i]) for i in range(space.size)] for x in (nodes, weights))
+    return Survey(nodes, weights, ceiling)
+
+
 class Ritz(NamedTuple):
     """Approximate pairs, the most wanted first."""
 
@@ -30,8 +130,15 @@ class Ritz(NamedTuple):
     residual_norms: Array
     excess: Array  # each residual norm over what is allowed
 
+    def unconverged(self, xp: Any) -> Array:
+        """Return the places of the pairs that are not yet found."""
+        order = xp.argsort(xp.astype(self.excess <= 1, xp.int8), stable=True)
+        return order[: int(xp.count_nonzero(self.excess > 1))]
+
 
 class Goal(NamedTuple):
+    """Which pairs are wanted, and how small their residuals must be."""
+
     k: int
     tol: float
     by_magnitude: bool = False
@@ -81,12 +188,6 @@ class Goal(NamedTuple):
             return values, vectors
         order = _by_magnitude(xp, values, self.k)
         return xp.take(values, order), xp.take(vectors, order, axis=1)
-
-    def assess(
-        self, pencil: Pencil, values: Array, x: Array, ax: Array, bx: Array | None = None
-    ) -> Ritz:
-        """Measure pairs, given in order with their products, against the goal."""
-        return self.measure(pencil, values, x, ax - (x if bx is None else bx) * values, bx)
 
     def measure(
         self, pencil: Pencil, values: Array, x: Array, residuals: Array, bx: Array | None = None

@@ -9,24 +9,20 @@ from anyeig._dense.eigh import decompose
 from anyeig._dense.problem import pose
 from anyeig._dense.symmetry import asymmetry_tolerance
 from anyeig._krylov.columns import dots, safe_norms
-from anyeig._krylov.goal import ROUNDING_FLOOR
-from anyeig._partial.operands import Operands
-from anyeig._partial.options import Request, as_tolerance
-from anyeig._partial.result import PartialEighResult
-from anyeig._partial.rows import is_uneven, row_norms
+from anyeig._partial.pencil import ROUNDING_FLOOR
+from anyeig._partial.request import Matrices, PartialEighResult, Request, as_tolerance
+from anyeig._partial.vetting import is_uneven, row_norms
 
 # Times the default tolerance: three digits in single precision, and eight in double.
 _LENIENCE = 100
 
 
-def solve_densely(
-    operands: Operands, request: Request, on_error: str
-) -> tuple[PartialEighResult, Array]:
+def solve_all_pairs(matrices: Matrices, request: Request) -> tuple[PartialEighResult, Array]:
     """Solve dense operands. Also tell where large rows swamp the wanted pairs, which get NaN."""
-    backend, n, k = operands.a.backend, operands.a.n, request.k
-    xp, a, b = backend.xp, operands.a.dense, operands.b and operands.b.dense
-    tolerance = asymmetry_tolerance(operands.input_eps, request.symmetrize)
-    problem = pose(a, b, on_error=on_error)._replace(tolerance=tolerance)
+    backend, n, k = matrices.a.backend, matrices.a.n, request.k
+    xp, a, b = backend.xp, matrices.a.dense, matrices.b and matrices.b.dense
+    tolerance = asymmetry_tolerance(matrices.input_eps, request.symmetrize)
+    problem = pose(a, b, on_error=request.on_error)._replace(tolerance=tolerance)
     every_w, every_v = w, v = decompose(problem, "cond", None)
     if request.which == "magnitude":
         kept = xp.sort(xp.argsort(xp.abs(w), axis=-1, stable=True)[..., n - k :], axis=-1)
@@ -36,8 +32,8 @@ def solve_densely(
         kept = slice(0, k) if request.which == "smallest" else slice(n - k, n)
         w, v = w[..., kept], v[..., kept]
     # The product is a copy, which lets the other n − k vectors go.
-    w = 1 * xp.broadcast_to(w, (*operands.batch, k))
-    v = 1 * xp.broadcast_to(v, (*operands.batch, n, k))
+    w = 1 * xp.broadcast_to(w, (*matrices.batch, k))
+    v = 1 * xp.broadcast_to(v, (*matrices.batch, n, k))
 
     with backend.exact_arithmetic():
         a, b = (x if x is None else hermitian_part(xp, backend.detach(x)) for x in (a, b))
@@ -57,7 +53,7 @@ def solve_densely(
     if may_hold(backend, is_swamped):
         w, v = blank(xp, is_swamped, w), blank(xp, is_swamped, v)
     converged = xp.asarray(xp.all(xp.isfinite(backend.detach(w)), axis=-1))
-    count = n * math.prod(operands.batch)
+    count = n * math.prod(matrices.batch)
     return PartialEighResult(w, v, residual_norms, converged, count), is_swamped
 
 

@@ -1,48 +1,34 @@
 """Orthonormal bases, and the Ritz pairs of the spaces that they span."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from anyeig._base.backend import Array, Backend
-from anyeig._base.errors import LinAlgError
-from anyeig._base.matrix import adjoint, diagonal, epsilon, hermitian_part, pairs
+from anyeig._base.errors import Cause
+from anyeig._base.matrix import adjoint, diagonal, epsilon, hermitian_part, pairs, select
 from anyeig._base.random import Generator
 from anyeig._krylov.columns import dots, draw, inner, nonzero, zeros
-from anyeig._krylov.goal import Goal, Ritz
 from anyeig._krylov.operators import Product
-from anyeig._krylov.pencil import Pencil
-from anyeig._krylov.vetting import fault
 
 # Two passes suffice unless the first met pure rounding noise.
 _MAX_PASSES = 4
+# A solve is as good as can be for a vector that sees entries within this factor of its radius.
+_SLACK = 30
+# Each round leaves eps of what the large pairs had leaked into the small ones.
+_ROUNDS = 2
 
-
-class Basis(NamedTuple):
-    """Columns with their products."""
-
-    x: Array
-    ax: Array
-    bx: Array | None = None
-
-    def times(self, coefficients: Array) -> "Basis":
-        return Basis(*(None if part is None else part @ coefficients for part in self))
-
-    def joined(self, xp: Any, other: "Basis") -> "Basis":
-        both = zip(self, other, strict=True)
-        return Basis(*(None if x is None else xp.concat([x, y], axis=1) for x, y in both))
-
-
-def with_products(pencil: Pencil, x: Array) -> Basis:
-    return Basis(x, pencil.a(x), None if pencil.b is None else pencil.b(x))
+# The remedies that `Cause` names for these two are options of the dense solvers.
+NOT_FINITE = "is not finite: its products hold NaN or infinity."
+NOT_DEFINITE = "is not positive definite to working precision."
 
 
 def small_eigh(backend: Backend, projected: Array) -> tuple[Array, Array]:
     """Solve a projected problem."""
     xp = backend.xp
     if not xp.all(xp.isfinite(projected)):
-        raise fault("a", "not finite")
+        raise Cause.NOT_FINITE.error("a", message=NOT_FINITE)
     values, vectors = backend.eigh(hermitian_part(xp, projected), vectors=True)
     if not xp.all(xp.isfinite(values)):
-        raise LinAlgError("a did not converge. Try float64.", cause="no convergence")
+        raise Cause.NO_CONVERGENCE.error("a", message="did not converge. Try float64.")
     return values, vectors
 
 
@@ -60,7 +46,7 @@ def whitening(backend: Backend, gram: Array, lengths: Array, eps: float) -> tupl
     if first == values.shape[0]:
         return vectors[:, :0], 1.0
     if float(values[0]) < -(eps**0.25):
-        raise fault("b", "not positive definite")
+        raise Cause.NOT_DEFINITE.error("b", message=NOT_DEFINITE)
     return inverse[:, None] * vectors[:, first:] / xp.sqrt(values[first:]), float(values[first])
 
 
@@ -111,16 +97,7 @@ def orthonormal_completion(
         if found.shape[1] >= m:
             return found
         x = draw(xp, rng, x.shape[0], m - found.shape[1], x)
-    raise fault("b", "not positive definite")
-
-
-def full_basis(pencil: Pencil, x: Array, m: int) -> Array:
-    return orthonormal_completion(pencil.backend, x, m, pencil.rng, b=pencil.b)
-
-
-def polished(pencil: Pencil, x: Array) -> Array:
-    """Restore orthonormality by a Newton step, which leaves each column where it is."""
-    return 1.5 * x - x @ (adjoint(pencil.xp, x) @ pencil.times_b(x) / 2)
+    raise Cause.NOT_DEFINITE.error("b", message=NOT_DEFINITE)
 
 
 def bordered(xp: Any, projected: Array, border: Array) -> Array:
@@ -131,19 +108,31 @@ def bordered(xp: Any, projected: Array, border: Array) -> Array:
     return xp.concat([left, border], axis=1)
 
 
-def rayleigh_ritz(pencil: Pencil, goal: Goal, x: Array) -> Ritz:
-    """Return the Ritz pairs of a standard problem in the span of any m columns."""
-    backend, xp, m = pencil.backend, pencil.xp, x.shape[1]
-    gram = adjoint(xp, x) @ x
-    transform, least = whitening(backend, gram, xp.sqrt(diagonal(xp, gram)), pencil.eps)
-    if transform.shape[1] < m or not is_accurate(least, pencil.eps):
-        x, transform = full_basis(pencil, x @ transform, m), None
-    basis = with_products(pencil, x)
-    projected = adjoint(xp, x) @ basis.ax
-    if transform is None:
-        values, rotation = small_eigh(backend, projected)
-    else:
-        # Well-conditioned columns are orthonormalised and rotated by one product.
-        values, rotation = small_eigh(backend, adjoint(xp, transform) @ projected @ transform)
-        rotation = transform @ rotation
-    return goal.assess(pencil, values, *basis.times(rotation))
+def ritz_by_levels(
+    backend: Backend, x: Array, row_sizes: Array, a: Product, b: Product | None = None
+) -> tuple[Array, Array]:
+    """Return the ascending Ritz pairs in the span of B-orthonormal columns, however graded A is.
+
+    One solve settles only the values near its spectral radius. The smaller pairs are freed of those
+    to first order and solved again among themselves, from fresh products, level by level.
+    """
+    xp, settled, settled_values = backend.xp, x[:, :0], backend.xp.real(x[0, :0])
+    while True:
+        values, rotation = small_eigh(backend, inner(xp, x, a(x)))
+        x, radius = x @ rotation, xp.max(xp.abs(values))
+        is_small = xp.abs(values) < epsilon(xp, x) ** 0.2 * radius
+        is_over = not xp.any(is_small & (dots(xp, x, row_sizes * x) < radius / _SLACK))
+        first = 0 if is_over else int(xp.argmax(xp.astype(is_small, xp.int8)))
+        last = 0 if is_over else first + int(xp.count_nonzero(is_small))
+        settled = xp.concat([settled, x[:, :first], x[:, last:]], axis=1)
+        settled_values = xp.concat([settled_values, values[:first], values[last:]])
+        if is_over:
+            order = xp.argsort(settled_values, stable=True)
+            return xp.take(settled_values, order), xp.take(settled, order, axis=1)
+
+        x, values = x[:, first:last], values[first:last]
+        large, small = pairs(settled_values)[0], pairs(values)[1]
+        gaps = select(xp, xp.abs(large) > 2 * xp.abs(small), large - small, xp.inf)
+        for _ in range(_ROUNDS):
+            residuals = a(x) - (x if b is None else b(x)) * values
+            x = x - settled @ (inner(xp, settled, residuals) / gaps)

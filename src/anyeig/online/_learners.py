@@ -1,29 +1,32 @@
 """The game that both learners play: predict a unit vector x, see a matrix A, gain xᴴAx."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
-from typing import Any
+from functools import cached_property
+from typing import Any, Generic
 
-from anyeig._base.backend import Array
+from anyeig._base.backend import Array, ArrayT
 from anyeig._base.matrix import adjoint, real
 from anyeig._base.options import whole_number
 from anyeig._base.random import Generator, generator
 from anyeig._dense.phase import fix_phase
-from anyeig.online._options import STATE_VERSION, as_positive, check_version
-from anyeig.online._rounds import as_term
-from anyeig.online._running_sum import RunningSum
-from anyeig.online._space import Space
-from anyeig.online._spectral import LEAST_VECTORS, leading_pair
+from anyeig.online._running_sum import RunningSum, as_term
+from anyeig.online._space import STATE_VERSION, Space, as_positive, check_version
+from anyeig.online._spectral import LEAST_VECTORS, exponential_direction, leading_pair
 
 # A matrix that was normalised in half precision can exceed its bound by this factor.
 SCALE_SLACK = 1.01
+# The last play may still be an eigenvector, but no longer the leading one. This much of a random
+# vector in the warm start, far above the tolerance, keeps the search from stopping there.
+START_NOISE = 1e-2
 
 
-class Learner(ABC):
+class Learner(ABC, Generic[ArrayT]):
     """Keeps the score and the sum of the stream, both in units of `scale`."""
 
     def __init__(
-        self, n: int, horizon: int, *, like: Array = None, scale: float = 1.0, seed: int = 0
+        self, n: int, horizon: int, *, like: ArrayT | None = None, scale: float = 1.0, seed: int = 0
     ) -> None:
         self._n = whole_number("n", n, 1)
         self._horizon = whole_number("horizon", horizon, 1)
@@ -42,7 +45,7 @@ class Learner(ABC):
     def _choose(self, rng: Generator) -> Array:
         """Return this round's play, as a unit column."""
 
-    def predict(self) -> Array:
+    def predict(self) -> ArrayT:
         """Return the unit vector, shape (n,), played this round. Only `update` changes it."""
         with self._space.backend.exact_arithmetic():
             return self._space.export(fix_phase(self._space.xp, self._play())[:, 0])
@@ -100,7 +103,7 @@ class Learner(ABC):
         """The gain of the best fixed vector in hindsight, less `gain`. It takes one eigensolve."""
         space, rng = self._space, self._generator(self._rounds + 1)
         with space.backend.exact_arithmetic():
-            best, _ = leading_pair(space, self._multiply, space.normal(rng, self._n, 1), rng)
+            best, _ = leading_pair(space, self._sum.multiply, space.normal(rng, self._n, 1), rng)
         return self._scale * (best - self._gain)
 
     def __repr__(self) -> str:
@@ -123,8 +126,8 @@ class Learner(ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
-        options = {name: state[name] for name in ("n", "horizon", "like", "scale", "seed")}
-        Learner.__init__(self, **options)
+        n, horizon, like = state["n"], state["horizon"], state["like"]
+        Learner.__init__(self, n, horizon, like=like, scale=state["scale"], seed=state["seed"])
         self._rounds, self._gain = state["rounds"], state["gain"]
         self._sum = RunningSum.of(self._space, self._n, **state["sum"])
         self._last_play = state["last_play"]
@@ -138,5 +141,87 @@ class Learner(ABC):
         """Return the draws of one round, or of the set-up at 0. No generator need be stored."""
         return generator([self._seed, index])
 
-    def _multiply(self, x: Array) -> Array:
-        return self._sum.multiply(x)
+
+class PerturbedLeader(Learner[ArrayT]):
+    """Play the leading eigenvector of the sum so far plus one fixed random rank-one matrix.
+
+    That matrix is scale·c·v vᴴ, with v standard normal and c = sqrt((T/n)·max(1, ln(T/n))) for
+    horizon T (Garber, Hazan and Ma, "Online Learning of Eigenvectors", 2015). Regret grows as
+    sqrt(nT); `ExponentialWeights` has less, but its predictions jump from round to round.
+
+    Parameters
+    ----------
+    n : int
+        The order of the matrices.
+    horizon : int
+        The number of rounds T to be played.
+    like : array, optional
+        Sets the library, device and dtype of the predictions; a complex stream needs a complex
+        one. The default is NumPy's float64.
+    scale : float
+        A bound on the spectral norm of every matrix.
+    seed : int
+        The same seed gives the same v on every backend.
+
+    Examples
+    --------
+    >>> from anyeig.online import PerturbedLeader
+    >>> learner = PerturbedLeader(2, horizon=200)
+    >>> gains = [learner.update([0.6, 0.8]) for _ in range(200)]
+    >>> learner.predict().round(1)
+    array([0.6, 0.8])
+    """
+
+    @cached_property
+    def _perturbation(self) -> RunningSum:
+        ratio = self._horizon / self._n
+        c = math.sqrt(ratio * max(1.0, math.log(ratio)))
+        v = self._space.normal(self._generator(0), self._n, 1)
+        return RunningSum.of(self._space, self._n, vectors=math.sqrt(c) * v)
+
+    def _choose(self, rng: Generator) -> Array:
+        space = self._space
+
+        def multiply(x: Array) -> Array:
+            return self._sum.multiply(x) + self._perturbation.multiply(x)
+
+        start = space.normal(rng, self._n, 1)
+        if self._last_play is not None:
+            start = self._last_play + START_NOISE / math.sqrt(self._n) * start
+        return leading_pair(space, multiply, start, rng)[1]
+
+
+class ExponentialWeights(Learner[ArrayT]):
+    """Play the unit vector along exp(ηS/2)·u, for the sum S so far and a fresh normal vector u.
+
+    This is the rank-one sketch of matrix multiplicative weights (Carmon, Duchi, Sidford and
+    Tian, 2019), here with η = sqrt(2·ln(4n)/T)/scale for horizon T. Regret grows as sqrt(T·ln n).
+    Each prediction is a random draw that favours the leading directions, not an estimate of one.
+
+    Parameters
+    ----------
+    n : int
+        The order of the matrices.
+    horizon : int
+        The number of rounds T to be played.
+    like : array, optional
+        Sets the library, device and dtype of the predictions; a complex stream needs a complex
+        one. The default is NumPy's float64.
+    scale : float
+        A bound on the spectral norm of every matrix.
+    seed : int
+        The same seed gives the same draws on every backend.
+
+    Examples
+    --------
+    >>> from anyeig.online import ExponentialWeights
+    >>> learner = ExponentialWeights(2, horizon=200)
+    >>> gains = [learner.update([0.6, 0.8]) for _ in range(200)]
+    >>> learner.regret < 20
+    True
+    """
+
+    def _choose(self, rng: Generator) -> Array:
+        eta = math.sqrt(2 * math.log(4 * self._n) / self._horizon)
+        u = self._space.normal(rng, self._n, 1)
+        return exponential_direction(self._space, self._sum.multiply, eta / 2, u, rng)
