@@ -202,7 +202,7 @@ def test_sum_of_a_matrix_and_operators(target, rng, method):
     d, u = np.linspace(0, 1, 50)[:, None], rng.standard_normal((50, 2))
     like = target.array(d)
     scaling = Operator(lambda x, d: d * x, 50, like=like, params=(like,))
-    low_rank = Operator(lambda x, u: u @ (u.mT @ x), 50, like=like, params=(target.array(u),))
+    low_rank = Operator(lambda x, u: u @ (u.T @ x), 50, like=like, params=(target.array(u),))
     result = partial_eigh([scaling, target.array(dense), low_rank], 2, method=method)
     a = dense + np.diag(d[:, 0]) + u @ u.T
     check(target, result, a, np.linalg.eigvalsh(a)[-2:])

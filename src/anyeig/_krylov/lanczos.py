@@ -6,7 +6,7 @@ from anyeig._base.backend import Array, Backend
 from anyeig._base.matrix import epsilon, identity, select
 from anyeig._base.random import Generator
 from anyeig._krylov.bases import bordered, orthonormal_completion, small_eigh
-from anyeig._krylov.columns import dots, inner, nonzero, squared_norm
+from anyeig._krylov.columns import dots, inner, squared_norm
 from anyeig._krylov.operators import Product
 
 # The basis grows by copying, so it is kept in pieces of about this many columns.
@@ -99,13 +99,16 @@ class ConjugateGradients:
         if self._precondition is not None:
             z = self._precondition(z)
             energy = dots(xp, self._residual, z)
-        self.heading = z + self.heading * select(xp, is_open, energy / nonzero(xp, self._energy))
+        self.heading = z + self.heading * self._ratio(energy, self._energy, is_open)
         image = self._product(self.heading)
         curvature = dots(xp, self.heading, image)
-        length = select(xp, is_open, energy / nonzero(xp, curvature))
+        length = self._ratio(energy, curvature, is_open)
         self.solution, self._energy = self.solution + self.heading * length, energy
         self._set_residual(self._residual - image * length)
         return curvature
+
+    def _ratio(self, x: Array, y: Array, is_open: Array) -> Array:
+        return x / select(self._xp, is_open & (y != 0), y, self._xp.inf)
 
     def _set_residual(self, residual: Array) -> None:
         self._residual = self._project(residual)

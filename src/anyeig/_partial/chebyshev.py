@@ -10,19 +10,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, device
-from anyeig._base.matrix import (
-    adjoint,
-    diagonal,
-    indices,
-    is_complex,
-    real,
-    select,
-)
+from anyeig._base.matrix import adjoint, diagonal, indices, is_complex, real, select
 from anyeig._krylov.bases import is_accurate, small_eigh, whitening
 from anyeig._krylov.columns import project_out
 from anyeig._krylov.operators import Recurrence
 from anyeig._krylov.terms import Terms
-from anyeig._partial.pencil import SURVEY_STEPS, Goal, Pencil, Ritz, full_basis, survey
+from anyeig._partial.pencil import SURVEY_STEPS, Goal, Pencil, Ritz
 
 # A filter's relative error is about eps over the relative gap. Below this, use double precision.
 LEAST_SINGLE_GAP = 1e-5
@@ -122,12 +115,12 @@ def chebyshev_steps(pencil: Pencil, goal: Goal, m: int, warm: Array | None) -> I
     """Yield ever better Ritz pairs, m or more of them."""
     xp, polynomials, n = pencil.xp, Polynomials(pencil), pencil.n
     steps = SURVEY_STEPS if pencil.matvecs_left > SURVEY_STEPS + 4 * m else 4
-    spectrum = survey(pencil, pencil.a, steps)
+    spectrum = pencil.survey(pencil.a, steps)
     pencil.raise_norm(spectrum.norm)
     widest = min(n, _MAX_WIDENING * m, _MAX_ENTRIES // n)
     ceiling, band, degree = spectrum.ceiling, None, _FIRST_DEGREE // _DEGREE_GROWTH
     if warm is not None:
-        x = full_basis(pencil, warm, m)
+        x = pencil.full_basis(warm, m)
     else:
         lowest = spectrum.nodes[0]
         low = min(spectrum.quantile(2 * m / n), (lowest + ceiling) / 2)
@@ -240,7 +233,7 @@ def _rayleigh_ritz(pencil: Pencil, goal: Goal, x: Array) -> Ritz:
     gram = adjoint(xp, x) @ x
     transform, least = whitening(backend, gram, xp.sqrt(diagonal(xp, gram)), pencil.eps)
     if transform.shape[1] < m or not is_accurate(least, pencil.eps):
-        x, transform = full_basis(pencil, x @ transform, m), None
+        x, transform = pencil.full_basis(x @ transform, m), None
     ax = pencil.a(x)
     projected = adjoint(xp, x) @ ax
     if transform is None:

@@ -12,7 +12,7 @@ from anyeig._base.backend import Array
 from anyeig._base.matrix import adjoint, to_basis
 from anyeig._krylov.bases import bordered, orthonormalize, small_eigh
 from anyeig._krylov.columns import inner, unit, zeros
-from anyeig._partial.pencil import Goal, Pencil, Ritz, polished
+from anyeig._partial.pencil import Goal, Pencil, Ritz
 
 # The size of the basis before and after a restart, in blocks. On Laplacians and random matrices
 # twice as much saves under a tenth of the products.
@@ -60,7 +60,7 @@ def davidson_steps(pencil: Pencil, goal: Goal, start: Array) -> Iterator[Ritz]:
             basis, projected = basis.times(kept), to_basis(xp, kept, projected)
             current = adjoint(xp, kept) @ current
             if next(restarts) % _RESTARTS_TO_REFRESH == 0 and pencil.matvecs_left > _DEPTH * m:
-                basis = _with_products(pencil, polished(pencil, basis.x))
+                basis = _with_products(pencil, pencil.polished(basis.x))
                 projected = adjoint(xp, basis.x) @ basis.ax
         previous = current
 

@@ -14,7 +14,6 @@ from anyeig._base.backend import Array
 from anyeig._krylov.columns import dots, norms, project_out, unit, zeros
 from anyeig._krylov.operators import Product
 from anyeig._partial.pencil import Goal, Patience, Pencil, Ritz
-from anyeig._partial.request import Report
 
 _NORM_STEPS = 12  # bring ‖A x‖ within about a quarter of ‖A‖, from below
 _SHIFT = 1.5  # times that estimate, so that the other end of the spectrum cannot lead
@@ -23,7 +22,7 @@ _STEPS_TO_REFRESH = 50  # the recurrence for A x gathers rounding error
 _GRACE_STEPS = 5000
 
 
-def follow_leaders(pencil: Pencil, goal: Goal, v0: Array | None, report: Report) -> Ritz:
+def follow_leaders(pencil: Pencil, goal: Goal, v0: Array | None) -> Ritz:
     """Return the k wanted pairs, or the best there are when the products run out."""
     xp, like = pencil.xp, pencil.terms.like
     _estimate_norm(pencil)
@@ -36,7 +35,7 @@ def follow_leaders(pencil: Pencil, goal: Goal, v0: Array | None, report: Report)
             x = unit(xp, v0[:, j : j + 1]) + goal.tol**0.25 * x
         x = _next_leader(pencil, goal, found, _deflated(xp, x, found), is_warm)
         found = xp.concat([found, _deflated(xp, x, found)], axis=1)
-        report((j + 1) / goal.k)
+        pencil.report((j + 1) / goal.k)
     image = pencil.a(found)
     values = dots(xp, found, image)
     return goal.measure(pencil, values, found, image - found * values)

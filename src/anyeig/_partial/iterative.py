@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from anyeig._base.backend import Array, Backend, device, products
 from anyeig._base.errors import Cause
-from anyeig._base.matrix import real, total
+from anyeig._base.matrix import real
 from anyeig._base.random import generator
 from anyeig._dense.phase import fix_phase
 from anyeig._krylov.bases import NOT_FINITE
@@ -16,7 +16,7 @@ from anyeig._partial.chebyshev import chebyshev_steps
 from anyeig._partial.davidson import davidson_steps
 from anyeig._partial.fpl import follow_leaders
 from anyeig._partial.implicit import ImplicitRule
-from anyeig._partial.pencil import Goal, Patience, Pencil, Ritz, full_basis, survey
+from anyeig._partial.pencil import Goal, Patience, Pencil, Ritz
 from anyeig._partial.request import (
     Matrices,
     PartialEighResult,
@@ -27,7 +27,7 @@ from anyeig._partial.request import (
 )
 from anyeig._partial.stiff import Grading, stiff_steps
 from anyeig._partial.thick_restart import basis_sizes, lanczos_steps, may_lack_copies
-from anyeig._partial.vetting import Found, Triage, Vetted, balanced_sizes, check_definite, vet
+from anyeig._partial.vetting import Found, Triage, balanced_sizes, check_definite, vet
 
 # Columns that vet a matrix. Asymmetry shows between any two.
 _PROBE_COLUMNS = 4
@@ -77,7 +77,7 @@ def _solve(matrices: Matrices, request: Request, report: Report) -> PartialEighR
     b = None if matrices.b is None else vet("b", matrices.b, *checks)
 
     sign = -1 if request.which == "largest" else 1
-    pencil = Pencil(a.terms, sign, rng, n_matvecs=_PROBE_COLUMNS)
+    pencil = Pencil(a.terms, sign, rng, b and b.terms, n_matvecs=_PROBE_COLUMNS, report=report)
     pencil.raise_norm(float(xp.max(norms(xp, a.image))) or 1.0)
     if b is not None:
         check_definite(pencil, b.terms)
@@ -94,14 +94,15 @@ def _solve(matrices: Matrices, request: Request, report: Report) -> PartialEighR
     triage, found = Triage(pencil, goal, probe, a, b), None
     if request.method != "dense" and triage.may_search_plainly():
         pencil.max_matvecs = _budget(matrices, request, is_filtered=b is None)
-        found = _search_plainly(pencil, b and b.terms, goal, request.method, v0, report)
+        found = _search_plainly(pencil, goal, request.method, v0)
     if found is None or not triage.may_trust(found):
-        a, b = _untamed(matrices.a, a), _untamed(matrices.b, b) if matrices.b and b else None
-        pencil = replace(pencil, terms=a.terms, max_matvecs=_budget(matrices, request, True))
+        a, b = a.untamed(), b and b.untamed()
+        pencil = replace(pencil, terms=a.terms, b_terms=b and b.terms)
+        pencil.max_matvecs = _budget(matrices, request, is_filtered=True)
         if matrices.preconditioner is None:  # drop the one that the plain search made from b
             pencil.preconditioner = None
         m = n if request.method == "dense" else block_width(a.terms, k)
-        found = _search_graded(pencil, b and b.terms, goal, m, found.x if found else v0, report)
+        found = _search_graded(pencil, goal, m, found.x if found else v0)
     converged = xp.asarray(found.is_met, device=device(probe))
 
     w = pencil.signed(found.values)
@@ -109,32 +110,13 @@ def _solve(matrices: Matrices, request: Request, report: Report) -> PartialEighR
     w, residual_norms = xp.take(w, order), xp.take(found.residual_norms, order)
     v = fix_phase(xp, xp.take(found.x, order, axis=1))
     if converged:
-        av, bv = _tracked_product(matrices.a, a, v), _tracked_product(matrices.b, b, v)
+        av, bv = a.tracked_product(v), b and b.tracked_product(v)
         pencil.n_matvecs += k * bool(matrices.a.operators)
         if av is not None or bv is not None:
             w, v = backend.apply(ImplicitRule(pencil, request.tol), av, bv, w, v)
     root_b = 1.0 if b is None else math.sqrt(b.factor)
     w, residual_norms = (x * root_b / a.factor for x in (w, residual_norms))
     return PartialEighResult(w * root_b, v * root_b, residual_norms, converged, pencil.n_matvecs)
-
-
-def _untamed(given: Terms, vetted: Vetted) -> Vetted:
-    """Undo a scaling by the largest rows, under which the smallest may have underflowed."""
-    if vetted.factor == 1:
-        return vetted
-    terms = replace(given.map(given.backend.detach).symmetrized(), is_hermitian=True)
-    return Vetted(terms, 1.0, vetted.image / vetted.factor)
-
-
-def _tracked_product(given: Terms | None, vetted: Vetted | None, v: Array) -> Array | None:
-    """Return the product with the vetted matrix as a function of the given one, if it varies."""
-    if given is None or vetted is None:
-        return None
-    backend, parts = given.backend, [operator(v) for operator in given.operators]
-    if backend.is_tracked(given.dense, given.sparse_values):
-        parts.append(replace(given, operators=()).symmetrized().product(v))
-    image = total(*parts)
-    return vetted.factor * image if image is not None and backend.is_tracked(image) else None
 
 
 def may_go_dense(matrices: Matrices, request: Request, spent: float) -> bool:
@@ -153,28 +135,21 @@ def _budget(matrices: Matrices, request: Request, is_filtered: bool) -> float:
     return trial if may_go_dense(matrices, request, trial) else request.max_matvecs
 
 
-def _search_plainly(
-    pencil: Pencil,
-    b: Terms | None,
-    goal: Goal,
-    method: PartialMethod,
-    v0: Array | None,
-    report: Report,
-) -> Found:
+def _search_plainly(pencil: Pencil, goal: Goal, method: PartialMethod, v0: Array | None) -> Found:
     """Search by the method asked for, and again if rounding has blurred a value.
 
     The second search is in a wider precision, or else must find each value's leading digit.
     """
     given = pencil.preconditioner
-    _set_metric(pencil, b)
+    _survey_b(pencil)
     if not pencil.is_plain:  # the Ritz values of these searches do not reveal ‖A‖
-        pencil.raise_norm(survey(pencil, pencil.a, steps=8).norm)
-    ritz, goal = _search(pencil, goal, method, v0, report)
+        pencil.raise_norm(pencil.survey(pencil.a, steps=8).norm)
+    ritz, goal = _search(pencil, goal, method, v0)
     is_met, k = goal.error(pencil, ritz) <= 1, goal.k
     found = Found(ritz.values[:k], ritz.vectors[:, :k], ritz.residual_norms[:k], is_met)
     if not is_met or not goal.is_blurred(pencil, ritz):
         return found
-    wide, b = _widened(replace(pencil, preconditioner=given), b)
+    wide = replace(pencil, preconditioner=given, report=lambda _: None).widened()
     if wide.eps < pencil.eps:
         goal = goal._replace(noise=pencil.eps)
     else:
@@ -182,26 +157,23 @@ def _search_plainly(
         strict = goal.measure(pencil, ritz.values, ritz.vectors, ritz.residuals, bx)
         if goal.error(pencil, strict) <= 1:
             return found
-    _set_metric(wide, b)
-    ritz, goal = _search(wide, goal, method, None, lambda _: None)
+    _survey_b(wide)
+    ritz, goal = _search(wide, goal, method, None)
     return _rounded(pencil, wide, goal, ritz)
 
 
-def _search_graded(
-    pencil: Pencil, b: Terms | None, goal: Goal, m: int, v0: Array | None, report: Report
-) -> Found:
+def _search_graded(pencil: Pencil, goal: Goal, m: int, v0: Array | None) -> Found:
     """Search on a block of m columns, in the widest precision. With m = n, solve densely."""
     xp, like = pencil.xp, pencil.terms.like
     if not hasattr(xp, "linalg"):
         message = "has rows that differ too widely in size to solve without the linalg extension."
         raise Cause.ILL_CONDITIONED.error("a", message=message)
-    pencil.b = b.product if b else None
-    wide, b = _widened(pencil, b)
+    wide = pencil.widened()
     wide.row_sizes = rows = balanced_sizes(wide, wide.a)
-    grading = Grading(wide, rows, balanced_sizes(wide, b.product) if b else xp.ones_like(rows))
+    grading = Grading(wide, rows, balanced_sizes(wide, wide.b) if wide.b else xp.ones_like(rows))
     v0 = None if v0 is None else xp.astype(v0, wide.terms.like.dtype)
     goal = goal._replace(noise=pencil.eps)
-    ritz = _run(wide, goal, stiff_steps(grading, b, goal, m, v0), report)
+    ritz = _run(wide, goal, stiff_steps(grading, goal, m, v0))
     found = _rounded(pencil, wide, goal, ritz)
     if grading.is_drowned(ritz.values[: goal.k], ritz.vectors[:, : goal.k]):
         raise Cause.ILL_CONDITIONED.error(
@@ -216,24 +188,12 @@ def _search_graded(
     return found
 
 
-def _set_metric(pencil: Pencil, b: Terms | None) -> None:
-    """Give a pencil its b, and precondition by the diagonal if nothing better was given."""
-    if b is not None:
-        pencil.b, pencil.norm_b = b.product, survey(pencil, b.product).norm
+def _survey_b(pencil: Pencil) -> None:
+    """Estimate ‖B‖, and precondition by its diagonal if nothing better was given."""
+    if (b := pencil.b_terms) is not None:
+        pencil.norm_b = pencil.survey(b.product).norm
         if pencil.preconditioner is None and (diagonal := b.diagonal()) is not None:
             pencil.preconditioner = lambda x: x / diagonal
-
-
-def _widened(pencil: Pencil, b: Terms | None) -> tuple[Pencil, Terms | None]:
-    """Return a copy of the pencil, and its b, in the widest precision that both can take."""
-    xp, given, dtype = pencil.xp, pencil.preconditioner, pencil.terms.like.dtype
-    if pencil.terms.operators or (b and b.operators):
-        return replace(pencil), b
-    b = b and b.widened()
-    wide = replace(pencil, terms=pencil.terms.widened(), b=b.product if b else None)
-    if given is not None:
-        wide.preconditioner = lambda x: xp.astype(given(xp.astype(x, dtype)), x.dtype)
-    return wide, b
 
 
 def _rounded(pencil: Pencil, wide: Pencil, goal: Goal, ritz: Ritz) -> Found:
@@ -256,23 +216,23 @@ def block_width(terms: Terms, k: int) -> int:
 
 
 def _search(
-    pencil: Pencil, goal: Goal, method: PartialMethod, v0: Array | None, report: Report
+    pencil: Pencil, goal: Goal, method: PartialMethod, v0: Array | None
 ) -> tuple[Ritz, Goal]:
     """Return the best pairs found, and the goal to judge them by."""
     xp, k = pencil.xp, goal.k
     if method == "fpl":
-        return follow_leaders(pencil, goal, v0, report), goal
+        return follow_leaders(pencil, goal, v0), goal
     if v0 is None:
-        return _run(pencil, goal, _steps(pencil, goal, method, None), report), goal
+        return _run(pencil, goal, _steps(pencil, goal, method, None)), goal
 
     # A warm start may be the wrong eigenvectors, with tiny residuals. The random columns beside
     # it find what it lacks, so they are watched too.
     goal = goal._replace(sentinels=max(goal.sentinels, 1))
     if v0.shape[1] > k:
-        v0 = next(davidson_steps(pencil, goal, full_basis(pencil, v0, k))).vectors[:, :k]
+        v0 = next(davidson_steps(pencil, goal, pencil.full_basis(v0, k))).vectors[:, :k]
     while True:
-        start = full_basis(pencil, v0, 1)
-        ritz = _run(pencil, goal, _steps(pencil, goal, method, start), report)
+        start = pencil.full_basis(v0, 1)
+        ritz = _run(pencil, goal, _steps(pencil, goal, method, start))
         v0 = ritz.vectors[:, :k]
         retained = squared_norm(xp, inner(xp, v0, pencil.times_b(start)))
         # Once displaced columns of the start are the sentinels, these prove nothing.
@@ -301,30 +261,30 @@ def _narrow_steps(pencil: Pencil, goal: Goal) -> Iterator[Ritz]:
     """Run Lanczos. Davidson then checks its predicted residuals, or finds the copies it lacks."""
     width, found = max(pencil.terms.block_size, min(goal.k, 2)), None
     if basis_sizes(goal, width)[1] + width <= pencil.n:
-        for ritz in lanczos_steps(pencil, goal, full_basis(pencil, pencil.draw(width), width)):
+        for ritz in lanczos_steps(pencil, goal, pencil.full_basis(pencil.draw(width), width)):
             if goal.error(pencil, ritz) > 1:
                 yield ritz
         found = None if may_lack_copies(pencil, goal, ritz, width) else ritz.vectors
     if found is None:
         yield from _wide_steps(pencil, goal, None)
     else:
-        yield from davidson_steps(pencil, goal, full_basis(pencil, found, goal.watched))
+        yield from davidson_steps(pencil, goal, pencil.full_basis(found, goal.watched))
 
 
 def _wide_steps(pencil: Pencil, goal: Goal, warm: Array | None) -> Iterator[Ritz]:
     m = block_width(pencil.terms, goal.k)
-    start = full_basis(pencil, pencil.draw(m) if warm is None else warm, m)
+    start = pencil.full_basis(pencil.draw(m) if warm is None else warm, m)
     return davidson_steps(pencil, goal, start)
 
 
-def _run(pencil: Pencil, goal: Goal, steps: Iterator[Ritz], report: Report) -> Ritz:
+def _run(pencil: Pencil, goal: Goal, steps: Iterator[Ritz]) -> Ritz:
     """Take steps until the goal is met, the products run out or the residuals stall."""
     ritz = next(steps)
     first_error = goal.error(pencil, ritz)
     grace = _SPARSE_GRACE_STEPS if pencil.terms.is_sparse and pencil.is_plain else _GRACE_STEPS
     patience = Patience(grace * block_width(pencil.terms, goal.k))
     while (error := goal.error(pencil, ritz)) > 1:
-        report(1 - math.log(error) / math.log(first_error))
+        pencil.report(1 - math.log(error) / math.log(first_error))
         has_stalled = patience.is_spent(goal.largest_open_residual(pencil, ritz), pencil.n_matvecs)
         if has_stalled or pencil.matvecs_left < 2 * ritz.values.shape[0]:
             break

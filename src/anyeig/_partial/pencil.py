@@ -1,7 +1,7 @@
 """What the methods share: the vetted problem, the pairs wanted, and when those count as found."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array
@@ -12,6 +12,7 @@ from anyeig._krylov.columns import dots, draw, norms
 from anyeig._krylov.lanczos import KrylovSpace
 from anyeig._krylov.operators import Product
 from anyeig._krylov.terms import Terms
+from anyeig._partial.request import Report
 
 # Enough to bring the last node within about 1% of the end of a spectrum without gaps.
 SURVEY_STEPS = 24
@@ -28,6 +29,27 @@ _RESOLUTION = 0.1
 _SENTINEL_FRACTION = 0.01
 
 
+class Survey(NamedTuple):
+    """Gauss quadrature for the density of eigenvalues."""
+
+    nodes: list[float]
+    weights: list[float]
+    ceiling: float  # the last node plus its residual norm
+
+    @property
+    def norm(self) -> float:
+        return max(-self.nodes[0], self.nodes[-1])
+
+    def quantile(self, fraction: float) -> float:
+        """Return a value with at least about this fraction of the eigenvalues below it."""
+        below = 0.0
+        for node, weight in zip(self.nodes, self.weights, strict=True):
+            if below >= fraction:
+                return node
+            below += weight
+        return self.nodes[-1]
+
+
 @dataclass
 class Pencil:
     """sign·A x = θ B x. The sign turns the wanted end of the spectrum into the low one."""
@@ -35,17 +57,19 @@ class Pencil:
     terms: Terms
     sign: int
     rng: Generator
-    b: Product | None = None
+    b_terms: Terms | None = None
     preconditioner: Product | None = None
     norm_a: float = 0.0  # estimates from below, which rise as the spectrum is explored
     norm_b: float = 1.0
     n_matvecs: int = 0
     max_matvecs: float = math.inf
+    report: Report = lambda _: None
     row_sizes: Array | None = None  # of A, where they differ too much for its norm to serve
 
     def __post_init__(self) -> None:
         self.backend, self.xp, self.n = self.terms.backend, self.terms.backend.xp, self.terms.n
         self.eps = epsilon(self.xp, self.terms.like)
+        self.b = self.b_terms.product if self.b_terms else None
 
     @property
     def matvecs_left(self) -> float:
@@ -73,6 +97,16 @@ class Pencil:
         """Return about |x|ᵀ|A||x|, the scale of the rounding error in each Rayleigh quotient."""
         return dots(self.xp, x, (self.norm_a if self.row_sizes is None else self.row_sizes) * x)
 
+    def widened(self) -> "Pencil":
+        """Return a copy in the widest precision that both matrices can take."""
+        xp, b, given, dtype = self.xp, self.b_terms, self.preconditioner, self.terms.like.dtype
+        if self.terms.operators or (b and b.operators):
+            return replace(self)
+        wide = replace(self, terms=self.terms.widened(), b_terms=b and b.widened())
+        if given is not None:
+            wide.preconditioner = lambda x: xp.astype(given(xp.astype(x, dtype)), x.dtype)
+        return wide
+
     def draw(self, m: int) -> Array:
         return draw(self.xp, self.rng, self.n, m, self.terms.like)
 
@@ -80,45 +114,26 @@ class Pencil:
         """Record a lower bound on ‖A‖."""
         self.norm_a = max(self.norm_a, float(seen))
 
+    def full_basis(self, x: Array, m: int) -> Array:
+        """Return m or more B-orthonormal columns that span x."""
+        return orthonormal_completion(self.backend, x, m, self.rng, b=self.b)
 
-def full_basis(pencil: Pencil, x: Array, m: int) -> Array:
-    return orthonormal_completion(pencil.backend, x, m, pencil.rng, b=pencil.b)
+    def polished(self, x: Array) -> Array:
+        """Restore orthonormality by a Newton step, which leaves each column where it is."""
+        return 1.5 * x - x @ (adjoint(self.xp, x) @ self.times_b(x) / 2)
 
+    def survey(self, product: Product, steps: int = SURVEY_STEPS) -> Survey:
+        """Describe a spectrum roughly, from a few Lanczos steps on one random vector."""
+        space = KrylovSpace(self.backend, product, self.draw(1), self.rng)
+        nodes, coordinates = space.grow(min(steps, self.n))
+        weights = self.xp.abs(coordinates[0, :]) ** 2
+        ceiling = float(nodes[-1] + norms(self.xp, space.residuals(coordinates[:, -1:]))[0])
+        nodes, weights = ([float(x[i]) for i in range(space.size)] for x in (nodes, weights))
+        return Survey(nodes, weights, ceiling)
 
-def polished(pencil: Pencil, x: Array) -> Array:
-    """Restore orthonormality by a Newton step, which leaves each column where it is."""
-    return 1.5 * x - x @ (adjoint(pencil.xp, x) @ pencil.times_b(x) / 2)
-
-
-class Survey(NamedTuple):
-    """Gauss quadrature for the density of eigenvalues."""
-
-    nodes: list[float]
-    weights: list[float]
-    ceiling: float  # the last node plus its residual norm
-
-    @property
-    def norm(self) -> float:
-        return max(-self.nodes[0], self.nodes[-1])
-
-    def quantile(self, fraction: float) -> float:
-        """Return a value with at least about this fraction of the eigenvalues below it."""
-        below = 0.0
-        for node, weight in zip(self.nodes, self.weights, strict=True):
-            if below >= fraction:
-                return node
-            below += weight
-        return self.nodes[-1]
-
-
-def survey(pencil: Pencil, product: Product, steps: int = SURVEY_STEPS) -> Survey:
-    """Describe a spectrum roughly, from a few Lanczos steps on one random vector."""
-    space = KrylovSpace(pencil.backend, product, pencil.draw(1), pencil.rng)
-    nodes, coordinates = space.grow(min(steps, pencil.n))
-    weights = pencil.xp.abs(coordinates[0, :]) ** 2
-    ceiling = float(nodes[-1] + norms(pencil.xp, space.residuals(coordinates[:, -1:]))[0])
-    nodes, weights = ([float(x[i]) for i in range(space.size)] for x in (nodes, weights))
-    return Survey(nodes, weights, ceiling)
+    def resolution(self, size: Array) -> Array:
+        """Return the largest residual that resolves a value of this size."""
+        return _RESOLUTION / math.sqrt(self.n) * size
 
 
 class Ritz(NamedTuple):
@@ -166,7 +181,7 @@ class Goal(NamedTuple):
         xp, rounding = pencil.xp, pencil.eps * pencil.norm_a
         size, limit = xp.abs(values), self.tol * pencil.norm_a
         is_nonzero = (size > ZERO * rounding) & ((size > found) | (found <= limit))
-        resolved = resolution(pencil, size + self.noise * pencil.norm_a)
+        resolved = pencil.resolution(size + self.noise * pencil.norm_a)
         floor = xp.full_like(size, ROUNDING_FLOOR * rounding)
         floor = xp.minimum(floor, size / ZERO) if self.is_strict else floor
         resolved = xp.maximum(resolved, floor)
@@ -177,7 +192,7 @@ class Goal(NamedTuple):
         xp, x = pencil.xp, ritz.vectors[:, : self.k]
         size = xp.abs(ritz.values[: self.k]) * norms(xp, pencil.times_b(x))
         is_nonzero = size > pencil.eps * pencil.norm_a * norms(xp, x)
-        return bool(xp.any(is_nonzero & (ritz.residual_norms[: self.k] > resolution(pencil, size))))
+        return bool(xp.any(is_nonzero & (ritz.residual_norms[: self.k] > pencil.resolution(size))))
 
     def ranked(self, pencil: Pencil, values: Array, vectors: Array) -> tuple[Array, Array]:
         """Put ascending Ritz pairs in the order wanted, and note what they show of ‖A‖."""
@@ -207,10 +222,6 @@ class Goal(NamedTuple):
             clear = _SENTINEL_FRACTION * (rank - rank[self.k - 1]) * stretch
             allowed = xp.maximum(allowed, select(xp, indices(xp, values) >= self.k, clear))
         return Ritz(values, x, residuals, found, found / allowed)
-
-
-def resolution(pencil: Pencil, size: Array) -> Array:
-    return _RESOLUTION / math.sqrt(pencil.n) * size
 
 
 def _by_magnitude(xp: Any, values: Array, k: int) -> Array:

@@ -276,10 +276,9 @@ def _progress_bar(is_shown: bool, total: int) -> Iterator[Callable[[int, float],
         percent = int(100 * (done + fraction) / total) if total else 100
         if is_shown and percent > shown:
             shown, bar = percent, "#" * (percent * _BAR_CELLS // 100)
-            line = (
-                f"partial_eigh {percent:3d}% |{bar:{_BAR_CELLS}}| {time.monotonic() - start:.0f} s"
-            )
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            seconds = time.monotonic() - start
+            line = f"\rpartial_eigh {percent:3d}% |{bar:{_BAR_CELLS}}| {seconds:.0f} s"
+            print(line, end="", file=sys.stderr, flush=True)
 
     show(0)
     try:

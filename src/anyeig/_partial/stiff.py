@@ -17,17 +17,7 @@ from anyeig._krylov.lanczos import ConjugateGradients
 from anyeig._krylov.operators import Coordinates, Product
 from anyeig._krylov.terms import Terms
 from anyeig._partial.chebyshev import LEAST_SINGLE_GAP, Band, Filter, Polynomials
-from anyeig._partial.pencil import (
-    ROUNDING_FLOOR,
-    ZERO,
-    Goal,
-    Pencil,
-    Ritz,
-    full_basis,
-    polished,
-    resolution,
-    survey,
-)
+from anyeig._partial.pencil import ROUNDING_FLOOR, ZERO, Goal, Pencil, Ritz
 
 # Rows this much larger than those on which a vector lives are solved for, given the others.
 _STIFF = 1e3
@@ -89,7 +79,7 @@ class Grading:
         scrambled = math.sqrt(pencil.n) * pencil.draw(x.shape[1]) * x
         scale = safe_norms(xp, pencil.a(scrambled) / root) + size * safe_norms(xp, root * x)
         scale = xp.maximum(scale, safe_norms(xp, self.a * x / root))
-        resolved = resolution(pencil, size * safe_norms(xp, pencil.times_b(x) / root))
+        resolved = pencil.resolution(size * safe_norms(xp, pencil.times_b(x) / root))
         resolved = select(xp, size > self._noise(goal, x), resolved, xp.inf)
         allowed = xp.minimum(goal.tol * scale, resolved)
         allowed = xp.maximum(allowed, ROUNDING_FLOOR * pencil.eps * scale)
@@ -109,9 +99,7 @@ class Grading:
         return bool(xp.any(eps * self.pencil.seen(x) > signal))
 
 
-def stiff_steps(
-    grading: Grading, b: Terms | None, goal: Goal, m: int, warm: Array | None
-) -> Iterator[Ritz]:
+def stiff_steps(grading: Grading, goal: Goal, m: int, warm: Array | None) -> Iterator[Ritz]:
     """Yield ever better Ritz pairs, from a block of m columns."""
     pencil, xp = grading.pencil, grading.pencil.xp
     x = identity(xp, grading.a[:, 0]) if m == pencil.n else pencil.draw(m)
@@ -122,8 +110,8 @@ def stiff_steps(
         warm = warm / nonzero(xp, grading.lengths(warm))
         count = warm.shape[1]
         x = xp.concat([warm + goal.tol**0.25 * x[:, :count], x[:, count:]], axis=1)
-    basis, previous = full_basis(pencil, x, m), x[:, :0]
-    inverse, has_looked = _Inverse(grading, b), m == pencil.n
+    basis, previous = pencil.full_basis(x, m), x[:, :0]
+    inverse, has_looked = _Inverse(grading), m == pencil.n
     while True:
         values, x = ritz_by_levels(pencil.backend, basis, grading.a, pencil.a, pencil.b)
         values, x = goal.ranked(pencil, values, x)
@@ -150,7 +138,7 @@ def stiff_steps(
 def _extended(grading: Grading, x: Array, blocks: list[Array]) -> Array:
     """Return the Ritz vectors, and a B-orthonormal basis for what the blocks add."""
     pencil, xp = grading.pencil, grading.pencil.xp
-    basis = polished(pencil, x)
+    basis = pencil.polished(x)
     for block in blocks:
         if block.shape[1] and basis.shape[1] < pencil.n:
             b_basis = pencil.b and pencil.b(basis)
@@ -218,7 +206,7 @@ def _relaxed(grading: Grading, goal: Goal, ritz: Ritz) -> Ritz:
             break
         x = x - change
         if largest_entry(xp, inner(xp, pencil.times_b(x), change)) + drift**2 > allowed:
-            x = polished(pencil, polished(pencil, x))
+            x = pencil.polished(pencil.polished(x))
         ritz = grading.confirm(goal, grading.measure(goal, values, x))
     return ritz
 
@@ -226,8 +214,8 @@ def _relaxed(grading: Grading, goal: Goal, ritz: Ritz) -> Ritz:
 class _Inverse:
     """Applies about the inverse of A − σB, where σ is the first value that is not yet found."""
 
-    def __init__(self, grading: Grading, b: Terms | None) -> None:
-        self.grading, self.b, self.degree, self.ceiling = grading, b, 1, 0.0
+    def __init__(self, grading: Grading) -> None:
+        self.grading, self.degree, self.ceiling = grading, 1, 0.0
 
     def corrections(self, goal: Goal, ritz: Ritz, active: Array) -> Array:
         grading, pencil, xp = self.grading, self.grading.pencil, self.grading.pencil.xp
@@ -271,15 +259,16 @@ class _Inverse:
 
         def norm(product: Product, sizes: Array) -> float:
             root = pencil.xp.sqrt(sizes)
-            return survey(pencil, lambda x: product(x / root) / root).norm
+            return pencil.survey(lambda x: product(x / root) / root).norm
 
         of_b = 1.0 if pencil.b is None else norm(pencil.b, self.grading.b)
         return 1.1 * max(norm(pencil.a, self.grading.a), of_b)
 
     def _balanced(self, shift: float, scale: Array) -> Terms:
         """Return scale·(sign·A − shift·B)·scale: sparse if both are, for the fused kernel."""
-        pencil, xp, a = self.grading.pencil, self.grading.pencil.xp, self.grading.pencil.terms
-        if a.sparse is None or not a.is_sparse or (self.b and not self.b.is_sparse):
+        pencil = self.grading.pencil
+        xp, a, given_b = pencil.xp, pencil.terms, pencil.b_terms
+        if a.sparse is None or not a.is_sparse or (given_b and not given_b.is_sparse):
 
             def product(x: Array) -> Array:
                 x = scale * x
@@ -288,7 +277,7 @@ class _Inverse:
             return Terms(a.backend, a.n, a.like, operators=(product,))
         places = xp.astype(indices(xp, scale[:, 0]), a.sparse.rows.dtype)
         ones = xp.ones_like(scale[:, 0], dtype=a.like.dtype)
-        b = (self.b and self.b.sparse) or Coordinates(places, places, ones, a.sparse.shape)
+        b = (given_b and given_b.sparse) or Coordinates(places, places, ones, a.sparse.shape)
         both = a.sparse._replace(values=pencil.signed(a.sparse.values))
         both = both.plus(xp, b._replace(values=-shift * b.values))
         left, right = (xp.take(scale[:, 0], where) for where in (both.rows, both.columns))

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array
 from anyeig._base.errors import Cause
-from anyeig._base.matrix import adjoint, epsilon, largest_entry, select
+from anyeig._base.matrix import adjoint, epsilon, largest_entry, select, total
 from anyeig._dense.symmetry import ROW_TOLERANCE
 from anyeig._krylov.bases import NOT_DEFINITE, NOT_FINITE
 from anyeig._krylov.columns import dots, norms, safe_norms, squared_norm, unit
 from anyeig._krylov.lanczos import ConjugateGradients
 from anyeig._krylov.operators import Product
 from anyeig._krylov.terms import Terms, is_asymmetric
-from anyeig._partial.pencil import ZERO, Goal, Pencil, resolution
+from anyeig._partial.pencil import ZERO, Goal, Pencil
 
 # Asymmetry, in units of eps, that the probe's own rounding explains: at most 20 was seen on
 # symmetric matrices. More only costs a closer look.
@@ -35,15 +35,31 @@ _OUTLIERS = 0.05
 class Vetted(NamedTuple):
     """A constant Hermitian matrix: the one given, times `factor`."""
 
+    given: Terms
     terms: Terms
     factor: float
     image: Array  # its product with the probe
 
+    def untamed(self) -> "Vetted":
+        """Undo a scaling by the largest rows, under which the smallest may have underflowed."""
+        if self.factor == 1:
+            return self
+        terms = self.given.map(self.given.backend.detach).symmetrized()
+        return Vetted(self.given, replace(terms, is_hermitian=True), 1.0, self.image / self.factor)
 
-def vet(name: str, terms: Terms, probe: Array, input_eps: float, symmetrize: bool) -> Vetted:
+    def tracked_product(self, v: Array) -> Array | None:
+        """Return the product as a function of the matrix given, if that varies."""
+        given, backend = self.given, self.given.backend
+        parts = [operator(v) for operator in given.operators]
+        if backend.is_tracked(given.dense, given.sparse_values):
+            parts.append(replace(given, operators=()).symmetrized().product(v))
+        image = total(*parts)
+        return self.factor * image if image is not None and backend.is_tracked(image) else None
+
+
+def vet(name: str, given: Terms, probe: Array, input_eps: float, symmetrize: bool) -> Vetted:
     """Raise unless a matrix is finite and Hermitian, and tame its scale."""
-    xp = terms.backend.xp
-    terms = terms.map(terms.backend.detach)
+    xp, terms = given.backend.xp, given.map(given.backend.detach)
     image = terms.product(probe)
     if not terms.backend.is_readable(image):
         raise TypeError(
@@ -67,7 +83,7 @@ def vet(name: str, terms: Terms, probe: Array, input_eps: float, symmetrize: boo
         if terms.operators and _asymmetry(xp, probe, image) > max(ROW_TOLERANCE, 4 * input_eps):
             message = "is not symmetric (not Hermitian), by its products. Pass (A + Aᴴ)/2."
             raise Cause.NOT_HERMITIAN.error(name, message=message)
-    return Vetted(replace(terms, is_hermitian=True), factor, image)
+    return Vetted(given, replace(terms, is_hermitian=True), factor, image)
 
 
 def _taming_factor(size: float, bits: int) -> float:
@@ -208,7 +224,7 @@ class Triage:
         if not found.is_met:  # nothing is claimed, so only a search with products left goes on
             return 2 * pencil.n_matvecs > pencil.max_matvecs or not self._is_graded(self.a)
         size = xp.abs(found.values) * norms(xp, pencil.times_b(found.x))
-        allowed = xp.minimum(math.sqrt(self.goal.tol) * size, resolution(pencil, size))
+        allowed = xp.minimum(math.sqrt(self.goal.tol) * size, pencil.resolution(size))
         is_resolved = found.residual_norms < allowed
         if xp.all(is_resolved):
             return True

@@ -3,23 +3,35 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Generic
 
 from anyeig._base.backend import Array, ArrayT
-from anyeig._base.matrix import adjoint, real
+from anyeig._base.matrix import adjoint, conj, identity, real
 from anyeig._base.options import whole_number
 from anyeig._base.random import Generator, generator
 from anyeig._dense.phase import fix_phase
+from anyeig._krylov.lanczos import KrylovSpace
+from anyeig._krylov.operators import Product
 from anyeig.online._running_sum import RunningSum, as_term
 from anyeig.online._space import STATE_VERSION, Space, as_positive, check_version
-from anyeig.online._spectral import LEAST_VECTORS, exponential_direction, leading_pair
 
 # A matrix that was normalised in half precision can exceed its bound by this factor.
 SCALE_SLACK = 1.01
 # The last play may still be an eigenvector, but no longer the leading one. This much of a random
 # vector in the warm start, far above the tolerance, keeps the search from stopping there.
 START_NOISE = 1e-2
+# Up to this order a dense solve beats Lanczos: a round took 0.8 ms at n = 48, and 1.3 ms at 49.
+MAX_DENSE_ORDER = 48
+# Lanczos restarts at this depth, which bounds its memory and fits in every larger order.
+RESTART_DEPTH = MAX_DENSE_ORDER
+# The top of a spectrum may be too crowded to single out a vector. Any mixture then gains the same,
+# so the search also ends when a restart adds less than this to the value, relative to the norm.
+MIN_PROGRESS = 1e-7
+FIRST_DEPTH = 8
+# A round holds at least this many: a basis, and its copy.
+LEAST_VECTORS = 2 * FIRST_DEPTH
 
 
 class Learner(ABC, Generic[ArrayT]):
@@ -103,7 +115,7 @@ class Learner(ABC, Generic[ArrayT]):
         """The gain of the best fixed vector in hindsight, less `gain`. It takes one eigensolve."""
         space, rng = self._space, self._generator(self._rounds + 1)
         with space.backend.exact_arithmetic():
-            best, _ = leading_pair(space, self._sum.multiply, space.normal(rng, self._n, 1), rng)
+            best, _ = _leading_pair(space, self._sum.multiply, space.normal(rng, self._n, 1), rng)
         return self._scale * (best - self._gain)
 
     def __repr__(self) -> str:
@@ -188,7 +200,7 @@ class PerturbedLeader(Learner[ArrayT]):
         start = space.normal(rng, self._n, 1)
         if self._last_play is not None:
             start = self._last_play + START_NOISE / math.sqrt(self._n) * start
-        return leading_pair(space, multiply, start, rng)[1]
+        return _leading_pair(space, multiply, start, rng)[1]
 
 
 class ExponentialWeights(Learner[ArrayT]):
@@ -224,4 +236,63 @@ class ExponentialWeights(Learner[ArrayT]):
     def _choose(self, rng: Generator) -> Array:
         eta = math.sqrt(2 * math.log(4 * self._n) / self._horizon)
         u = self._space.normal(rng, self._n, 1)
-        return exponential_direction(self._space, self._sum.multiply, eta / 2, u, rng)
+        return _exponential_direction(self._space, self._sum.multiply, eta / 2, u, rng)
+
+
+def _leading_pair(
+    space: Space, multiply: Product, start: Array, rng: Generator
+) -> tuple[float, Array]:
+    """Return the largest eigenvalue and its unit vector, searching from the column `start`."""
+    if start.shape[0] <= MAX_DENSE_ORDER:
+        values, vectors = space.eigh(multiply(identity(space.xp, start[:, 0])))
+        return float(values[0]), vectors[:, :1]
+    reached = -math.inf
+    while True:
+        krylov = KrylovSpace(space.backend, multiply, space.orthonormalize(start), rng)
+        for depth in _depths(RESTART_DEPTH):
+            values, coordinates = space.descending(*krylov.grow(depth))
+            value, top = float(values[0]), coordinates[:, :1]
+            norm = max(value, -float(values[-1]))
+            if space.norm(krylov.residuals(top)) <= _tolerance(space) * norm:
+                return value, krylov.vectors(top)
+        start = krylov.vectors(top)
+        if not value - reached > MIN_PROGRESS * norm:
+            return value, start
+        reached = value
+
+
+def _exponential_direction(
+    space: Space, multiply: Product, rate: float, start: Array, rng: Generator
+) -> Array:
+    """Return the unit vector along exp(rate·A)·start."""
+    xp, n = space.xp, start.shape[0]
+
+    def direction(values: Array, vectors: Array, overlaps: Array) -> Array:
+        # The shift cancels on normalising, and keeps the exponential from overflowing.
+        growth = xp.exp(rate * (values - values[0]))
+        return space.orthonormalize(vectors @ (growth[:, None] * overlaps))
+
+    if n <= MAX_DENSE_ORDER:
+        values, vectors = space.eigh(multiply(identity(space.xp, start[:, 0])))
+        return direction(values, vectors, adjoint(xp, vectors) @ start)
+    krylov = KrylovSpace(space.backend, multiply, space.orthonormalize(start), rng)
+    for depth in _depths(n):
+        values, coordinates = space.descending(*krylov.grow(depth))
+        x = direction(values, coordinates, conj(xp, coordinates[0, :])[:, None])
+        if rate * space.norm(krylov.residuals(x)) <= _tolerance(space):
+            break
+    return krylov.vectors(x)
+
+
+def _depths(limit: int) -> Iterator[int]:
+    """Yield the depths at which to test: growing by half bounds both the tests and the waste."""
+    depth = FIRST_DEPTH
+    while depth < limit:
+        yield depth
+        depth += depth // 2
+    yield limit
+
+
+def _tolerance(space: Space) -> float:
+    """Return the relative residual at which a Rayleigh quotient is exact to rounding."""
+    return math.sqrt(float(space.limits.eps))
