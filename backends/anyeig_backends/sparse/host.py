@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from anyeig._base.backend import Array
-from anyeig._krylov.operators import Product, Recurrence
+from anyeig.extend import Array, Product, Recurrence
 from anyeig_backends.cpu import threads
 from anyeig_backends.cpu.host import Host, NDArray, as_input
 from anyeig_backends.cpu.kernels import blocks, groups
-from anyeig_backends.cpu.kernels.cache_line import HALF_BYTES, LINE_BYTES
+from anyeig_backends.cpu.kernels.blocks import HALF_BYTES, LINE_BYTES
 
 # To multiply one line by one entry, as measured on one AVX-512 core. Only sharing depends on them.
 _SPARSE_SECONDS, _DENSE_SECONDS = 1.5e-9, 2e-10

@@ -5,34 +5,35 @@ themselves. Each kernel does the share `start` to `stop` of its job, and no resu
 thread does which.
 """
 
-from typing import Any
-
 from numba import uintp
 
 from anyeig_backends.cpu.host import NDArray
-from anyeig_backends.cpu.kernels.cache_line import (
-    LINE_BYTES,
-    half_zeros,
-    load,
-    load_half,
-    multiply_add,
-    prefetch,
-    store,
-    zeros,
-)
-from anyeig_backends.cpu.kernels.compiler import kernel, step
+from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
+from anyeig_backends.cpu.kernels.simd import Lanes, at, prefetch, read, write, zeros
 
 Csr = tuple[NDArray, NDArray, NDArray]
 
+# Dense products hold sixteen vectors at once, so they take half lines, which fit AVX2's registers.
+LINE_BYTES, HALF_BYTES = 64, 32
 # Columns summed at a time. Short sums round less.
 _DENSE_CHUNK = 256
 
 
+@inline
+def _line(x: NDArray, row: int, column: int) -> Lanes:
+    return read(at(x, row, column), LINE_BYTES)
+
+
+@inline
+def _half(x: NDArray, row: int) -> Lanes:
+    return read(at(x, row, 0), HALF_BYTES)
+
+
 @step
-def _add_row_product(csr: Csr, row: int, x: NDArray, column: int, total: Any) -> Any:
+def _add_row_product(csr: Csr, row: int, x: NDArray, column: int, total: Lanes) -> Lanes:
     starts, columns, values = csr
     for entry in range(starts[row], starts[row + 1]):
-        total = multiply_add(values[entry], load(x, columns[entry], column), total)
+        total += values[entry] * _line(x, columns[entry], column)
     return total
 
 
@@ -43,7 +44,7 @@ def sparse_multiply(csr: Csr, x: NDArray, out: NDArray, start: int, stop: int) -
     for row in range(start, stop):
         for column in range(0, m, width):
             column = min(column, m - width)  # the last line may overlap the one before
-            store(out, row, column, _add_row_product(csr, row, x, column, zeros(x)))
+            write(at(out, row, column), _add_row_product(csr, row, x, column, zeros(x, LINE_BYTES)))
 
 
 @kernel
@@ -63,12 +64,12 @@ def sparse_recur(
     More than one step needs all the rows. `dampings` are negated.
     """
     for index in range(gains.shape[0]):
-        gain, damping = load(gains, index, 0), load(dampings, index, 0)
+        gain, damping = _line(gains, index, 0), _line(dampings, index, 0)
         for row in range(start, stop):
-            total = multiply_add(-centre, load(z, row, 0), load(source, row, 0))
+            total = -centre * _line(z, row, 0) + _line(source, row, 0)
             total = _add_row_product(csr, row, z, 0, total)
-            damped = multiply_add(damping, load(previous, row, 0), zeros(z))
-            store(previous, row, 0, multiply_add(gain, total, damped))
+            damped = damping * _line(previous, row, 0) + 0.0  # so that the next product is fused
+            write(at(previous, row, 0), gain * total + damped)
         z, previous = previous, z
 
 
@@ -84,38 +85,20 @@ def _add_tile(
     a0, a1, a2, a3 = a[i], a[min(i + 1, last)], a[min(i + 2, last)], a[min(i + 3, last)]
     a4, a5 = a[min(i + 4, last)], a[min(i + 5, last)]
     a6, a7 = a[min(i + 6, last)], a[min(i + 7, last)]
-    x0, x1, x2, x3 = (
-        load_half(x, i, 0),
-        load_half(x, i + 1, 0),
-        load_half(x, i + 2, 0),
-        load_half(x, i + 3, 0),
-    )
-    x4, x5, x6, x7 = (
-        load_half(x, i + 4, 0),
-        load_half(x, i + 5, 0),
-        load_half(x, i + 6, 0),
-        load_half(x, i + 7, 0),
-    )
-    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = half_zeros(x)
+    x0, x1, x2, x3 = _half(x, i), _half(x, i + 1), _half(x, i + 2), _half(x, i + 3)
+    x4, x5, x6, x7 = _half(x, i + 4), _half(x, i + 5), _half(x, i + 6), _half(x, i + 7)
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zero = zeros(x, HALF_BYTES)
     for j in range(uintp(start), uintp(stop)):
-        prefetch(a, uintp(ahead) + (j & uintp(7)), j)
-        line = load_half(x, j, 0)
-        s0, s1 = multiply_add(a0[j], line, s0), multiply_add(a1[j], line, s1)
-        s2, s3 = multiply_add(a2[j], line, s2), multiply_add(a3[j], line, s3)
-        s4, s5 = multiply_add(a4[j], line, s4), multiply_add(a5[j], line, s5)
-        s6, s7 = multiply_add(a6[j], line, s6), multiply_add(a7[j], line, s7)
+        prefetch(zero, at(a, uintp(ahead) + (j & uintp(7)), j))
+        line = _half(x, j)
+        s0, s1, s2, s3 = a0[j] * line + s0, a1[j] * line + s1, a2[j] * line + s2, a3[j] * line + s3
+        s4, s5, s6, s7 = a4[j] * line + s4, a5[j] * line + s5, a6[j] * line + s6, a7[j] * line + s7
         if mirror:
-            line = multiply_add(a1[j], x1, multiply_add(a0[j], x0, half_zeros(x)))
-            line = multiply_add(a3[j], x3, multiply_add(a2[j], x2, line))
-            line = multiply_add(a5[j], x5, multiply_add(a4[j], x4, line))
-            _accumulate(out, j, multiply_add(a7[j], x7, multiply_add(a6[j], x6, line)))
+            line = zero + a0[j] * x0 + a1[j] * x1 + a2[j] * x2 + a3[j] * x3
+            line = line + a4[j] * x4 + a5[j] * x5 + a6[j] * x6 + a7[j] * x7
+            write(at(out, j, 0), line + _half(out, j))
     for offset, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
-        _accumulate(out, i + offset, total)
-
-
-@step
-def _accumulate(out: NDArray, row: int, line: Any) -> None:
-    store(out, row, 0, multiply_add(1.0, line, load_half(out, row, 0)))
+        write(at(out, i + offset, 0), total + _half(out, i + offset))
 
 
 @kernel
@@ -135,5 +118,8 @@ def dense_multiply(
                 columns, out = x[panel], parts[part, panel]
                 for first in range(0, end, _DENSE_CHUNK):
                     last = min(first + _DENSE_CHUNK, end)
-                    _add_tile(a, columns, out, i, first, last, is_symmetric, i + stride)
+                    if is_symmetric:  # each constant gets a loop of its own, with no branch
+                        _add_tile(a, columns, out, i, first, last, True, i + stride)
+                    else:
+                        _add_tile(a, columns, out, i, first, last, False, i + stride)
                 _add_tile(a, columns, out, i, end, min(end + 8, n), False, i + stride)

@@ -1,8 +1,11 @@
-"""The vector types that kernels are written in, and all of the LLVM code behind them.
+"""The vector type that kernels are written in, its views, and all of the LLVM code behind them.
 
-`Lanes` is one real or complex number from each of several matrices. A `Line` is a vector of
-those and a `Grid` a matrix. A strip is a few rows of a grid that move together: it is a `Line`
-too, and its elements are `Lanes` of that depth, which broadcast against those of depth one.
+`Lanes` holds several real or complex numbers: one from each of several matrices, or neighbours
+`read` from a plain array. Python numbers broadcast against it, and x * y + z is fused.
+
+A `Line` views scratch memory as a vector of lanes, and a `Grid` as a matrix. A strip is a few rows
+of a grid that move together: it is a `Line` too, and its elements are `Lanes` of that depth, which
+broadcast against those of depth one.
 """
 
 import operator
@@ -56,11 +59,11 @@ class _Vectors(types.Type):
 
 
 class Lanes(_Vectors):
-    """A number from each matrix."""
+    """A number in each lane."""
 
 
 class Mask(_Vectors):
-    """A truth value from each matrix."""
+    """A truth value in each lane."""
 
 
 class Line(_Vectors):
@@ -80,19 +83,14 @@ def _llvm_type(t: _Vectors) -> Any:
     return ir.LiteralStructType([t.vector.as_pointer()] * t.depth + strides)
 
 
-class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, t: _Vectors) -> None:
-        super().__init__(manager, t, _llvm_type(t))
-
-
 for _kind in (Lanes, Mask, Line, Grid):
-    register_model(_kind)(_Model)
+    register_model(_kind)(lambda manager, t: models.PrimitiveModel(manager, t, _llvm_type(t)))
 
 
 class _Code:
     """Emits instructions on vectors of one precision."""
 
-    def __init__(self, context: Any, builder: Any, like: _Vectors) -> None:
+    def __init__(self, context: Any, builder: Any, like: Any) -> None:
         self.context, self.ir, self.like = context, builder, like
 
     def splat(self, scalar: Any, width: int | None = None) -> Any:
@@ -170,14 +168,13 @@ def _define(
     def register(emit: Callable[..., Any]) -> Any:
         class Template(AbstractTemplate):
             def generic(self, args: Any, _: Any) -> Any:
-                args = [types.unliteral(t) for t in args]
                 if not any(isinstance(t, _Vectors) for t in args) and functions:
                     return None
                 kind = result(*args)
                 return None if kind is None else signature(kind, *args)
 
         def lower(context: Any, builder: Any, sig: Any, values: Any) -> Any:
-            like = next(t for t in (*sig.args, sig.return_type) if isinstance(t, _Vectors))
+            like = next((t for t in (*sig.args, sig.return_type) if isinstance(t, _Vectors)), None)
             value = emit(_Code(context, builder, like), sig, *values)
             return context.get_dummy_value() if value is None else value
 
@@ -425,7 +422,7 @@ def bits_of(code: _Code, sig: Any, mask: Any) -> Any:
     return code.ir.zext(code.ir.bitcast(mask, ir.IntType(code.like.width)), _I64)
 
 
-# Memory
+# Scratch memory
 
 
 def _layout(array: Any) -> tuple[int, int, int]:
@@ -556,6 +553,47 @@ def part_count(code: _Code, sig: Any, _: Any) -> Any:
     return _I64(code.like.parts)
 
 
+# Neighbours in plain memory, which need no alignment
+
+
+@_define(lambda array, *_: types.CPointer(array.dtype))
+def at(code: _Code, sig: Any, array: Any, *index: Any) -> Any:
+    """Return a pointer to array[index]. The index is neither checked nor wrapped around."""
+    t, *kinds = sig.args
+    index = tuple(
+        code.context.cast(code.ir, i, kind, types.intp)
+        for i, kind in zip(index, kinds, strict=True)
+    )
+    view = code.context.make_array(t)(code.context, code.ir, array)
+    return cgutils.get_item_pointer(code.context, code.ir, t, view, index)
+
+
+def _of_size(memory: Any, size: Any) -> Lanes | None:
+    if not isinstance(size, types.IntegerLiteral):
+        return None  # numba then tries again, with the values of constants
+    return Lanes(memory.dtype.bitwidth, 8 * size.literal_value // memory.dtype.bitwidth)
+
+
+@_define(_of_size)
+def zeros(code: _Code, sig: Any, memory: Any, size: Any) -> Any:
+    """Return `size` bytes of zeros, in the precision of a real array. The size is a constant."""
+    return code.pack(sig.return_type, [[code.constant(0.0)]])
+
+
+@_define(_of_size)
+def read(code: _Code, sig: Any, pointer: Any, size: Any) -> Any:
+    """Return the real numbers in `size` bytes from a pointer on. The size is a constant."""
+    pointer = code.ir.bitcast(pointer, code.like.vector.as_pointer())
+    return code.pack(sig.return_type, [[code.ir.load(pointer, align=1)]])
+
+
+@_define(lambda *_: types.none)
+def write(code: _Code, sig: Any, pointer: Any, value: Any) -> None:
+    """Undo `read`."""
+    (vector,) = code.fields(value)
+    code.ir.store(vector, code.ir.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
 # Moving rows between arrays and lanes
 
 
@@ -646,10 +684,14 @@ def scatter(code: _Code, sig: Any, *args: Any) -> None:
     _each_tile(code, sig, args, move)
 
 
+# The processor
+
+
 @_define(lambda *_: types.none)
 def prefetch(code: _Code, sig: Any, _: Any, address: Any) -> None:
-    """Ask for a cache line. Any address is safe."""
-    pointer = code.ir.inttoptr(address, ir.IntType(8).as_pointer())
+    """Start moving a cache line to the second cache. Any pointer or integer address is safe."""
+    convert = code.ir.bitcast if isinstance(sig.args[1], types.CPointer) else code.ir.inttoptr
+    pointer = convert(address, cgutils.voidptr_t)
     code.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
 
 
