@@ -56,14 +56,26 @@ def core_imports(path):
     """Yield the modules of the core that a file imports, or takes names from."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (x.name for x in node.names if x.name.partition(".")[0] == "anyeig")
+            names = (x.name for x in node.names if x.name.partition(".")[0] == "anyeig")
+            yield from map(importlib.import_module, names)
         elif isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "anyeig":
             module = importlib.import_module(node.module)
             for x in (getattr(module, alias.name) for alias in node.names):
-                yield (inspect.getmodule(x) or module).__name__
+                yield inspect.getmodule(x) or module
+
+
+KERNEL_FILES = set(Path(compiler.__file__).parent.glob("*.py"))
 
 
 def test_the_fingerprint_covers_all_of_the_core_that_kernels_compile():
-    paths = set(Path(compiler.__file__).parent.glob("*.py")) - {Path(compiler.__file__)}
-    used = {name for path in paths for name in core_imports(path)}
-    assert used == {module.__name__ for module in compiler.CORE_SOURCES}
+    paths = KERNEL_FILES - {Path(compiler.__file__)}
+    used = {Path(module.__file__) for path in paths for module in core_imports(path)}
+    assert used | KERNEL_FILES == set(compiler.SOURCES)
+
+
+def test_no_formula_comes_from_a_file_outside_the_fingerprint():
+    """A module of the core may have imported the function that a kernel takes from it."""
+    for path in KERNEL_FILES:
+        module = importlib.import_module(f"{compiler.__package__}.{path.stem}")
+        for compiled in filter(numba.extending.is_jitted, vars(module).values()):
+            assert Path(inspect.getfile(compiled.py_func)) in compiler.SOURCES, compiled

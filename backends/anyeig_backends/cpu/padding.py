@@ -16,7 +16,7 @@ def coupled_rows(host: Host, x: Array) -> Array:
     """Do what `anyeig._dense.padding.coupled_rows` does."""
     if routes.route(x.shape)[0] != "kernel":
         return portable.coupled_rows(host, x)
-    from anyeig_backends.cpu.kernels.padding import mark_coupled_rows
+    from anyeig_backends.cpu.kernels.groups import mark_coupled_rows
 
     stack = as_input(host.to_numpy(x).reshape(-1, *x.shape[-2:]))
     coupled = np.zeros(stack.shape[:2], bool)

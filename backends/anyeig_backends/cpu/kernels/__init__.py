@@ -1,1 +1,1 @@
-"""The CPU kernels: one matrix in each SIMD lane. Importing any of them imports numba."""
+"""The CPU kernels, written in the vector type of `simd`. Importing any of them imports numba."""

@@ -1,32 +1,26 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled, and cached on disk."""
 
+import contextlib
 import hashlib
+import pickle
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.serialize import dumps
 
-from anyeig._dense import broadening as _broadening
-from anyeig._dense import broadening as _tie_warning
-from anyeig._dense import divided
-from anyeig._dense import phase as _phase
-from anyeig._dense import ties as _ties
-from anyeig_backends.cpu.kernels.cache import CheckedFiles
+from anyeig.extend import broadening, divided, phase, ties
 
-# The modules of the core whose formulas and constants are compiled into kernels.
-CORE_SOURCES = _broadening, _phase, _tie_warning, _ties, divided
+# The kernels, and the modules of the core whose formulas and constants they compile.
+SOURCES = (
+    *sorted(Path(__file__).parent.glob("*.py")),
+    *(Path(str(module.__file__)) for module in (broadening, divided, phase, ties)),
+)
+# numba watches only a kernel's own file, and not those of its steps.
+_FINGERPRINT = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()[:12]
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-
-
-def _fingerprint() -> str:
-    """Hash the sources. numba watches only a kernel's own file, and not those of its steps."""
-    core = [Path(str(module.__file__)) for module in CORE_SOURCES]
-    paths = *sorted(Path(__file__).parent.glob("*.py")), *core
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
-
-
-_FINGERPRINT = _fingerprint()
 
 
 def step(function: Callable[..., Any]) -> Any:
@@ -47,5 +41,36 @@ def kernel(function: Callable[..., Any]) -> Any:
     except RuntimeError:  # no folder is writable
         return numba.njit(function, nogil=True, **_OPTIONS)
     if cache := getattr(compiled, "_cache", None):  # there is none under NUMBA_DISABLE_JIT
-        cache._cache_file = CheckedFiles(cache._cache_file)
+        cache._cache_file = _CheckedFiles(cache._cache_file)
     return compiled
+
+
+class _CheckedFiles:
+    """Wraps the index and data files of one kernel. An entry that is damaged counts as absent.
+
+    A full disk or a killed job can leave machine code that still unpickles, and then crashes.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self.files, self.flush = files, files.flush
+
+    def load(self, key: Any) -> Any:
+        try:
+            checksum, entry = self.files.load(key)
+            if zlib.crc32(entry) == checksum:
+                own_key, data = pickle.loads(entry)
+                # A new index reuses the names of the old one's files.
+                return data if own_key == key else None
+        except Exception:  # there is no entry, or garbage, on which pickle raises any error
+            pass
+        return None
+
+    def save(self, key: Any, data: Any) -> None:
+        entry = dumps((key, data))
+        checked = zlib.crc32(entry), entry
+        with contextlib.suppress(OSError):  # the kernel runs without its cache
+            try:
+                self.files.save(key, checked)
+            except Exception:
+                self.flush()
+                self.files.save(key, checked)

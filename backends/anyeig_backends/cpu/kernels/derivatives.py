@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anyeig._dense import broadening as _broadening
-from anyeig._dense import broadening as _tie_warning
-from anyeig._dense import divided
+from anyeig.extend import broadening, divided
 from anyeig_backends.cpu.kernels import simd, ties
 from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
 from anyeig_backends.cpu.kernels.groups import (
@@ -48,8 +46,8 @@ from anyeig_backends.cpu.kernels.ties import largest_modulus
 CONDITIONAL, LORENTZIAN, EXACT, DEFAULT = range(4)
 _LINES = 7
 
-conditional, lorentzian = inline(_broadening.conditional), inline(_broadening.lorentzian)
-tells_apart = inline(_tie_warning.tells_apart)
+conditional, lorentzian = inline(broadening.conditional), inline(broadening.lorentzian)
+tells_apart = inline(broadening.tells_apart)
 hermite_estimate = inline(divided.hermite_estimate)
 differences_times_w = inline(divided.differences_times_w)
 

@@ -1,14 +1,14 @@
 """Move a group of matrices, one for each lane, between arrays and scratch memory.
 
-Every kernel takes (start, stop, memory, integers, schedule, sizes) first. With padding, which is
-trailing, `schedule` lists the matrices in order of descending `sizes`; without, both are empty.
+A kernel on groups takes (start, stop, memory, integers, schedule, sizes) first. With padding, which
+is trailing, `schedule` lists the matrices in order of descending `sizes`; without, both are empty.
 """
 
 from typing import Any
 
 import numpy as np
 
-from anyeig_backends.cpu.kernels.compiler import step
+from anyeig_backends.cpu.kernels.compiler import kernel, step
 from anyeig_backends.cpu.kernels.simd import (
     HAS_AVX512,
     VECTOR_BYTES,
@@ -120,6 +120,20 @@ def store(x: Grid, array: Any, integers: Any, rows: int, n: int) -> None:
     locate(integers, array, x)
     for i in range(rows):
         scatter(x[i], array, integers[STARTS], i * array.shape[2], n)
+
+
+@kernel
+def mark_coupled_rows(start: int, stop: int, x: Any, coupled: Any) -> None:
+    """The kernel for `coupled_rows`, which finds padding. One pass over memory needs no lanes."""
+    for m in range(start, stop):
+        marks = coupled[m]
+        for i in range(len(marks)):
+            row, own, count = x[m, i], marks[i], 0
+            for j in range(len(marks)):
+                is_nonzero = row[j] != 0
+                marks[j] |= is_nonzero
+                count += is_nonzero
+            marks[i] = own or count > (row[i] != 0)
 
 
 @step

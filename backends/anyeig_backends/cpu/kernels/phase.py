@@ -1,6 +1,6 @@
 """The sign and phase rule of `anyeig._dense.phase`, on lanes."""
 
-from anyeig._dense.phase import TIE_RATIO
+from anyeig.extend import phase
 from anyeig_backends.cpu.kernels.compiler import step
 from anyeig_backends.cpu.kernels.simd import (
     Lanes,
@@ -25,7 +25,7 @@ def find_pivot(v: Line, n: int) -> tuple[Lanes, Lanes]:
     largest = abs_squared(v[0])
     for j in range(1, n):
         largest = maximum(abs_squared(v[j]), largest)
-    threshold, pivot, place = largest * TIE_RATIO**2, v[0], largest
+    threshold, pivot, place = largest * phase.TIE_RATIO**2, v[0], largest
     for j in range(n - 1, -1, -1):
         is_tied = abs_squared(v[j]) >= threshold
         pivot, place = where(is_tied, v[j], pivot), where(is_tied, j, place)
@@ -36,9 +36,9 @@ def find_pivot(v: Line, n: int) -> tuple[Lanes, Lanes]:
 def fix_phase(v: Line, n: int) -> Mask:
     """Apply the rule. Return the lanes in which it could not be applied."""
     pivot, place = find_pivot(v, n)
-    phase, square = conj(sign(pivot)), abs_squared(pivot)
+    unit, square = conj(sign(pivot)), abs_squared(pivot)
     for j in range(n):
-        x = v[j] * phase
+        x = v[j] * unit
         v[j] = where(place == j, real(x), x)
     return ~((square * 0.0 == 0.0) & (square > smallest_normal(v)))
 

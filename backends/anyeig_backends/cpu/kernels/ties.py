@@ -1,10 +1,10 @@
-"""The steps of `ties`, a matrix a lane. Entry i of a line of gaps lies below value i."""
+"""The steps of the core's `ties`, a matrix a lane. Entry i of a line of gaps lies below value i."""
 
 from typing import Any
 
 import numpy as np
 
-from anyeig._dense import ties as _ties
+from anyeig.extend import ties
 from anyeig_backends.cpu.kernels import simd
 from anyeig_backends.cpu.kernels.compiler import inline, step
 from anyeig_backends.cpu.kernels.phase import fix_phase
@@ -30,11 +30,11 @@ from anyeig_backends.cpu.kernels.simd import (
 VALUES, NOISE, STEPS, GAPS, SUMS, LINKS, DIRECTION = range(7)
 WEIGHTS, GROUP, SLOPES, PULL = range(1, 5)
 
-step_of, widest_group = inline(_ties.step_of), inline(_ties.widest_group)
-ties_at = inline(_ties.ties_at)
-are_close, is_unclear = inline(_ties.are_close), inline(_ties.is_unclear)
-twist_noise, negligible = inline(_ties.twist_noise), inline(_ties.negligible)
-drift_of, own_slope = inline(_ties.drift_of), inline(_ties.own_slope)
+step_of, widest_group = inline(ties.step_of), inline(ties.widest_group)
+ties_at = inline(ties.ties_at)
+are_close, is_unclear = inline(ties.are_close), inline(ties.is_unclear)
+twist_noise, negligible = inline(ties.twist_noise), inline(ties.negligible)
+drift_of, own_slope = inline(ties.drift_of), inline(ties.own_slope)
 
 
 @step
@@ -84,7 +84,7 @@ def find_steps(reals: Grid, own: Lanes, n: int, eps: float) -> Any:
             steps[i] = minimum(size, last) * step_of(eps)
             gaps[i] = where(own > i, w[i] - w[i - 1], np.inf)
             tied, blurred = ties_at(gaps[i], noise[i] + noise[i - 1], steps[i])
-            reals[LINKS, i - 1] = where(tied, where(blurred, full_like(own, 2.0), 1.0), 0.0)
+            reals[LINKS, i - 1] = where(tied, where(blurred, ties.BLURRED, ties.PARTED), ties.APART)
         last = size
     return is_zero
 
