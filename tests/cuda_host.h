@@ -28,8 +28,8 @@ static unsigned barrier(int line, bool vote) {
 #define __syncwarp() barrier(__LINE__, false)
 #define __ballot_sync(mask, vote) (barrier(__LINE__, vote) & (mask))
 
-struct Job;
-extern "C" void solve(Job);
+struct CudaJob;
+extern "C" void solve(CudaJob);
 
 template <class Argument>
 static int run_grid(const Argument* argument, unsigned blocks, unsigned seed) {
@@ -61,6 +61,6 @@ static int run_grid(const Argument* argument, unsigned blocks, unsigned seed) {
 }
 
 // Return 0, or the line of a barrier that only part of a warp reached.
-extern "C" int run(const Job* job, unsigned blocks, unsigned seed) {
+extern "C" int run(const CudaJob* job, unsigned blocks, unsigned seed) {
     return run_grid(job, blocks, seed);
 }

@@ -5,14 +5,12 @@ It leaves finite numbers when it fails, and CuPy shows its status only by synchr
 
 from typing import Any
 
-from anyeig._base.backend import Array
-from anyeig._base.errors import blank
-from anyeig._base.matrix import diagonal, epsilon
+from anyeig.extend import Array, blank, epsilon
 
 
 def cholesky_factor(xp: Any, b: Array, lower: Array) -> Array:
     """Blank each factor that stopped at a bad pivot: a finished one gives back b's diagonal."""
-    target = diagonal(xp, b)
+    target = xp.real(xp.linalg.diagonal(b))
     error = xp.abs(xp.sum(xp.abs(lower) ** 2, axis=-1) - target)
     return blank(xp, ~xp.all(error <= 8 * b.shape[-1] * epsilon(xp, b) * target, axis=-1), lower)
 

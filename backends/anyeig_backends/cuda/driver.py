@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver, nvrtc
 
-from anyeig_backends.cuda.kernel import WARP, Job, Variant
+from anyeig_backends.cuda.kernel import WARP, CudaJob, Variant
 
 
 def _call(function: Any, *arguments: Any) -> Any:
@@ -66,7 +66,7 @@ def _load(variant: Variant, ordinal: int) -> Any:
     return _call(driver.cuModuleGetFunction, module, b"solve")
 
 
-def launch(variant: Variant, job: Job, ordinal: int, stream: int) -> None:
+def launch(variant: Variant, job: CudaJob, ordinal: int, stream: int) -> None:
     """Queue a job on a stream of a device, without waiting for it."""
     grid, block = (variant.blocks(job.count), 1, 1), (WARP, 1, 1)
     arguments = (ctypes.c_void_p * 1)(ctypes.addressof(job))

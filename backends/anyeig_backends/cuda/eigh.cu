@@ -6,8 +6,8 @@
 // each member owns some of its rows or columns. Every barrier is reached by the whole warp, and no
 // team's arithmetic depends on another's.
 //
-// kernel.py defines REAL, IS_COMPLEX, ORDER, TEAM_SIZE and the constants in capitals that the
-// portable code shares. There is no #include, so NVRTC needs no CUDA toolkit.
+// kernel.py defines REAL, IS_COMPLEX, ORDER, TEAM_SIZE and the core's constants, such as a LIMIT_
+// for each field of `Limits`. There is no #include, so NVRTC needs no CUDA toolkit.
 
 using Real = REAL;
 constexpr int N = ORDER;
@@ -122,16 +122,16 @@ __device__ inline void measure_rows(Grid a, Line<Real> rows) {
     __syncwarp();
 }
 
-// Take the Hermitian part. Return whether an entry is off by `anyeig._dense.symmetry.is_plain`; the caller
-// judges such matrices. An infinite tolerance allows infinity or NaN, and nothing exceeds either.
-__device__ inline bool symmetrize(Grid a, Line<Real> rows, Real tolerance, int exponent) {
-    const Real size = largest(rows);
-    const Real step = fmin(tolerance * size, ldexp(Real(GRADCHECK_STEP), exponent));
+// Take the Hermitian part. Return whether an entry is off by the core's `is_plain`; the caller
+// judges such matrices.
+__device__ inline bool symmetrize(Grid a, Line<Real> rows, int exponent) {
+    const Real size = largest(rows), tolerance = LIMIT_ROW_TOLERANCE, noise = LIMIT_NOISE;
+    const Real step = fmin(tolerance * size, ldexp(Real(LIMIT_GRADCHECK_STEP), exponent));
     bool asymmetric = false;
     FOR_OWN(i, N) {
         for (int j = 0; j <= i; ++j) {
             const Scalar skew = conj(a[j][i]) - a[i][j], mean = a[i][j] + skew * Real(0.5);
-            const Real allowed = tolerance * fmin(rows[i], rows[j]) + Real(NOISE) * size + step;
+            const Real allowed = tolerance * fmin(rows[i], rows[j]) + noise * size + step;
             asymmetric |= abs_squared(skew) > allowed * allowed;
             a[i][j] = mean;
             a[j][i] = conj(mean);
@@ -147,7 +147,7 @@ __device__ inline bool measure_grading(Grid a, Line<Real> rows, Line<Real> scale
     bool graded = false;
     FOR_OWN(i, N) {
         scales[i] = fmax(fabs(real(a[i][i])), rows[i] * (rows[i] / size));
-        graded |= rows[i] > 0 && scales[i] < size / Real(GRADING_LIMIT);
+        graded |= rows[i] > 0 && scales[i] < size / Real(LIMIT_GRADING);
     }
     __syncwarp();
     return any_in_team(graded);
@@ -212,7 +212,7 @@ __device__ inline bool jacobi(
     }
     bool positive = false, negative = false, swamped = false;
     for (int i = 0; i < N; ++i) {
-        const Real value = real(a[i][i]), least = scales[i] / Real(SPREAD_LIMIT);
+        const Real value = real(a[i][i]), least = scales[i] / Real(LIMIT_SPREAD);
         positive |= value > least, negative |= value < -least, swamped |= fabs(value) < least;
     }
     FOR_OWN(i, graded ? N : 0) {
@@ -378,17 +378,17 @@ __device__ inline void store_vector(Grid z, int j, Real poison, Scalar* column) 
     for (int i = 0; i < N; ++i) column[i * N] = i == pivot ? Scalar(height) : z[i][j] * phase;
 }
 
-// `kernel.Job` has the same fields.
-struct Job {
+// `kernel.CudaJob` has the same fields.
+struct CudaJob {
     const Scalar* a;
     Real* w;
     Scalar* v;  // null if only values are wanted
     signed char* status;
     long long count;
-    double tolerance;
+    bool checks_symmetry;
 };
 
-extern "C" __global__ void __launch_bounds__(32) solve(Job job) {
+extern "C" __global__ void __launch_bounds__(32) solve(CudaJob job) {
     __shared__ Scalar matrices[N * PITCH * TEAMS], scalars[2][N * TEAMS];
     __shared__ Real reals[4][N * TEAMS];
     __shared__ Span spans[TEAMS];
@@ -402,7 +402,7 @@ extern "C" __global__ void __launch_bounds__(32) solve(Job job) {
     const bool finite = load(job.a + (index < job.count ? index : job.count - 1) * N * N, a, d);
     const int exponent = normalize(a, d, finite);
     measure_rows(a, d);
-    const bool asymmetric = symmetrize(a, d, Real(job.tolerance), exponent);
+    const bool asymmetric = symmetrize(a, d, exponent) && job.checks_symmetry;
 
     const bool graded = measure_grading(a, d, e) && index < job.count;
     Scalar* const turned = graded && job.v ? job.v + index * N * N : nullptr;

@@ -6,11 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyeig._base.backend import Array, Backend, device
-from anyeig._base.matrix import epsilon, is_complex, real
-from anyeig._dense import solve as portable
-from anyeig._dense.symmetry import ROW_TOLERANCE
-from anyeig_backends.cuda.kernel import LARGEST_ORDER, Job, Variant
+from anyeig.extend import Array, Arrays, Backend, device, epsilon, solve
+from anyeig_backends.cuda.kernel import LARGEST_ORDER, CudaJob, Variant
 
 # cuSOLVER counts its workspace in 32 bits. This leaves room for 16 times the matrices.
 _ENTRIES_PER_CALL = 2**27
@@ -71,23 +68,20 @@ class Gpu(abc.ABC):
         return "linalg", f"the CUDA kernel {why}, so {routine}"
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
-        # With b or a mask the portable solve runs, and reaches the kernel through `eigh`.
-        if primitive is portable.solve:
-            a, *others = arrays
-            if all(x is None for x in others) and _suits_kernel(a.shape[-1]):
-                return self._on_kernel(a, options["vectors"], options["tolerance"])
+        if kernel := KERNELS.get(primitive):
+            return kernel(self, *arrays, **options)
         return primitive(self.backend, *arrays, **options)
 
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
         xp, n = self.backend.xp, a.shape[-1]
         if _suits_kernel(n):
-            return self._on_kernel(a, vectors, None)[:2]
+            return _on_kernel(self, a, vectors, checks_symmetry=False)[:2]
         stack, length = xp.reshape(a, (-1, n, n)), self._chunk_length(n)
         chunks = (stack[i : i + length, ...] for i in range(0, stack.shape[0], length))
         w, v = zip(*(self.library_eigh(x, vectors=vectors) for x in chunks), strict=True)
         return _join(xp, w, a.shape[:-1]), _join(xp, v, a.shape) if vectors else None
 
-    def launch(self, variant: Variant, job: Job, like: Array) -> None:
+    def launch(self, variant: Variant, job: CudaJob, like: Array) -> None:
         """Queue a job behind the caller's work on the device of `like`."""
         from anyeig_backends.cuda import driver
 
@@ -96,19 +90,31 @@ class Gpu(abc.ABC):
     def _chunk_length(self, n: int) -> int:
         return max(1, min(self.matrices_per_call, _ENTRIES_PER_CALL // max(n * n, 1)))
 
-    def _on_kernel(
-        self, a: Array, vectors: bool, tolerance: float | None
-    ) -> tuple[Array, Array | None, Array]:
-        # Both libraries reuse memory in stream order, so a copy may be dropped once it is queued.
-        xp, batch, a = self.backend.xp, a.shape[:-2], self.contiguous(a)
-        w = xp.empty(a.shape[:-1], dtype=real(xp, a).dtype, device=device(a))
-        v = xp.empty(a.shape, dtype=a.dtype, device=device(a)) if vectors else None
-        status = xp.empty(batch, dtype=xp.int8, device=device(a))
-        addresses = (None if x is None else self.address(x) for x in (a, w, v, status))
-        job = Job(*addresses, math.prod(batch), math.inf if tolerance is None else ROW_TOLERANCE)
-        variant = Variant(a.shape[-1], epsilon(xp, a) < 1e-10, is_complex(xp, a))
-        self.launch(variant, job, a)
-        return w, v, status
+
+def _solve(gpu: Gpu, a: Array, *others: Array | None, **options: Any) -> Arrays:
+    """With b or a mask the portable solve runs, and reaches the kernel through `Gpu.eigh`."""
+    if all(x is None for x in others) and _suits_kernel(a.shape[-1]):
+        return _on_kernel(gpu, a, options["vectors"], options["tolerance"] is not None)
+    return solve(gpu.backend, a, *others, **options)
+
+
+# A primitive whose kernel is None runs its portable definition, on the library's own operations.
+KERNELS: dict[Callable[..., Any], Callable[..., Any] | None] = {solve: _solve}
+
+
+def _on_kernel(
+    gpu: Gpu, a: Array, vectors: bool, checks_symmetry: bool
+) -> tuple[Array, Array, Array]:
+    # Both libraries reuse memory in stream order, so a copy may be dropped once it is queued.
+    xp, batch, a = gpu.backend.xp, a.shape[:-2], gpu.contiguous(a)
+    is_double = epsilon(xp, a) < 1e-10
+    w = xp.empty(a.shape[:-1], dtype=xp.float64 if is_double else xp.float32, device=device(a))
+    v = xp.empty(a.shape, dtype=a.dtype, device=device(a)) if vectors else None
+    status = xp.empty(batch, dtype=xp.int8, device=device(a))
+    addresses = (None if x is None else gpu.address(x) for x in (a, w, v, status))
+    job = CudaJob(*addresses, math.prod(batch), checks_symmetry)
+    gpu.launch(Variant(a.shape[-1], is_double, is_complex=a.dtype != w.dtype), job, a)
+    return w, v, status
 
 
 def _join(xp: Any, chunks: tuple[Array, ...], shape: tuple[int, ...]) -> Array:

@@ -1,30 +1,19 @@
 """The Python side of `eigh.cu`: its variants, their source and their argument."""
 
 import ctypes
+import re
 from importlib import resources
 from typing import NamedTuple
 
 import numpy as np
 
-from anyeig._base import errors
-from anyeig._dense.grading import grading_limit, spread_limit
-from anyeig._dense.phase import TIE_RATIO
-from anyeig._dense.symmetry import GRADCHECK_STEP, rounding_noise
+from anyeig.extend import Limits, Status, phase
 
 WARP = 32
 LARGEST_ORDER = 32  # in complex128, a warp's two matrices then take 37 of its 48 KiB
 
-_STATUSES = (
-    "OK",
-    "ILL_CONDITIONED",
-    "OVERFLOW",
-    "NO_CONVERGENCE",
-    "A_NOT_HERMITIAN",
-    "A_NOT_FINITE",
-)
 
-
-class Job(ctypes.Structure):
+class CudaJob(ctypes.Structure):
     """The kernel's argument. The arrays are contiguous, and `v` may be null."""
 
     _fields_ = (
@@ -33,7 +22,7 @@ class Job(ctypes.Structure):
         ("v", ctypes.c_void_p),
         ("status", ctypes.c_void_p),
         ("count", ctypes.c_longlong),
-        ("tolerance", ctypes.c_double),
+        ("checks_symmetry", ctypes.c_bool),
     )
 
 
@@ -59,22 +48,19 @@ class Variant(NamedTuple):
 
     def source(self) -> str:
         """Return the whole program, as CUDA C++17."""
-        limits = np.finfo(np.float64 if self.is_double else np.float32)
-        eps = float(limits.eps)
+        body = resources.files("anyeig_backends.cuda").joinpath("eigh.cu").read_text("ascii")
+        precision = np.finfo(np.float64 if self.is_double else np.float32)
+        limits = Limits.of(float(precision.eps), self.n)
         definitions = {
             "REAL": "double" if self.is_double else "float",
             "IS_COMPLEX": int(self.is_complex),
             "ORDER": self.n,
             "TEAM_SIZE": self.team_size,
-            "EPSILON": eps,
-            "SMALLEST_NORMAL": float(limits.smallest_normal),
-            "NOISE": rounding_noise(float(limits.eps)),
-            "GRADCHECK_STEP": GRADCHECK_STEP,
-            "GRADING_LIMIT": grading_limit(eps),
-            "SPREAD_LIMIT": spread_limit(eps, eps),
-            "TIE_RATIO": TIE_RATIO,
-            **{f"STATUS_{name}": getattr(errors.Status, name) for name in _STATUSES},
+            "EPSILON": float(precision.eps),
+            "SMALLEST_NORMAL": float(precision.smallest_normal),
+            "TIE_RATIO": phase.TIE_RATIO,
+            **{f"LIMIT_{name.upper()}": value for name, value in limits._asdict().items()},
+            **{f"STATUS_{x}": int(getattr(Status, x)) for x in re.findall(r"STATUS_(\w+)", body)},
         }
         header = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
-        body = resources.files("anyeig_backends.cuda").joinpath("eigh.cu").read_text("ascii")
         return f'{header}#line 1 "eigh.cu"\n{body}'

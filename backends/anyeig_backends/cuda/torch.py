@@ -2,7 +2,7 @@
 
 import torch
 
-from anyeig._base.backend import Array
+from anyeig.extend import Array
 from anyeig_backends.cuda.gpu import Gpu
 from anyeig_backends.generic import GenericBackend
 
