@@ -26,6 +26,7 @@ FOLDERS = [str(ROOT / name) for name in ("src", "backends", "conformance", "benc
 sys.path[:0] = FOLDERS
 
 import numpy as np  # noqa: E402
+from timing import repeat  # noqa: E402
 
 import anyeig  # noqa: E402
 from anyeig_backends import cuda  # noqa: E402
@@ -131,11 +132,7 @@ def run_checks(name, route, rehearse):
 def milliseconds(solve, a, finish):
     """Return the median of up to 25 finished solves, after one that compiles."""
     finish(solve(a))
-    times = []
-    while len(times) < 25 and sum(times) < 0.25:
-        start = time.perf_counter()
-        finish(solve(a))
-        times.append(time.perf_counter() - start)
+    times, _ = repeat(lambda: finish(solve(a)), budget=0.25, most=25)
     return 1e3 * statistics.median(times)
 
 

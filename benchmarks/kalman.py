@@ -6,11 +6,10 @@ python benchmarks/kalman.py accuracy --systems 200
 """
 
 import argparse
-import time
 import tracemalloc
 
 import numpy as np
-from timing import duration, ratio, table
+from timing import best, duration, ratio, table
 
 from anyeig import kalman
 from anyeig_conformance import state_space
@@ -22,20 +21,9 @@ TARGETS = {"ordinary": 20, "slow": 5, "singular": 5, "missing": 1}
 SIZES = {10_000: ["1x1f", "2x1d", "2x2f", "4x2d"], 100_000: ["1x1f", "2x1d", "2x2d"]}
 
 
-def timed(function, *arguments):
-    start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
-
-
 def best_of(function, *arguments):
-    """Return the result and the least time of up to 7 calls, fewer once a second has passed.
-
-    Unlike `timing.seconds`, it never repeats a fit that takes a minute.
-    """
-    runs = [timed(function, *arguments)]
-    while len(runs) < 7 and sum(seconds for _, seconds in runs) < 1:
-        runs.append(timed(function, *arguments))
-    return min(runs, key=lambda run: run[1])
+    """Return the least time and the result. A fit that takes a minute is never repeated."""
+    return best(lambda: function(*arguments), budget=1.0, most=7)
 
 
 def fit(system):
@@ -83,9 +71,9 @@ def speed(options):
                 system = draw(kind, size, n_steps)
                 peer = peer_of(system)
                 # statsmodels' fit is these two calls. The second gives its standard errors.
-                parameters, search = best_of(peer.search)
-                theirs = search + best_of(peer.smooth, parameters)[1]
-                result, ours = best_of(fit, system)
+                search, parameters = best_of(peer.search)
+                theirs = search + best_of(peer.smooth, parameters)[0]
+                ours, result = best_of(fit, system)
                 ahead = result.log_likelihood - peer.exact_log_likelihood(parameters)
                 ratios = ratio(theirs / ours), ratio(search / ours), f"{TARGETS[kind]}×"
                 yield kind, n_steps, size, duration(ours), duration(theirs), *ratios, f"{ahead:.1e}"
@@ -96,7 +84,7 @@ def growth(options):
         for size in options.sizes or ["2x2d"]:
             for n_steps in options.steps or (10**4, 10**5, 10**6):
                 system = draw(kind, size, n_steps)
-                result, seconds = best_of(fit, system)
+                seconds, result = best_of(fit, system)
                 tracemalloc.start()
                 fit(system)
                 peak = tracemalloc.get_traced_memory()[1]

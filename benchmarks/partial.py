@@ -11,16 +11,16 @@ is that of the values, over ‖A‖: against the closed form for grids, and else
 
 import argparse
 import functools
-import time
 
 import numpy as np
 from scipy import sparse, spatial
 from scipy.sparse.linalg import eigsh
+from timing import best
 
 from anyeig import partial_eigh
 
 TOL = 1e-10
-REPEAT_SECONDS = 1.0  # a call is repeated until this is spent, and its best time counts
+best_time = functools.partial(best, budget=1.0)
 
 
 def grid(*sides):
@@ -89,15 +89,6 @@ LARGE_CASES = {
     "grid3 100³": (lambda: grid(100, 100, 100), (10,)),
     "random graph 1e6": (lambda: random_graph(1_000_000), (10,)),
 }
-
-
-def best_time(solve):
-    times = []
-    while sum(times) < REPEAT_SECONDS:
-        start = time.perf_counter()
-        values = solve()
-        times.append(time.perf_counter() - start)
-    return min(times), values
 
 
 def compare(a, exact, k):

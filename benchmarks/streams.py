@@ -4,11 +4,10 @@ Both get the same batches, and the time includes reading `components_`. "Lost" i
 variance of all the rows that lies outside the components. Run: python benchmarks/streams.py
 """
 
-import time
-
 import numpy as np
 import torch
 from sklearn.decomposition import IncrementalPCA
+from timing import best
 
 from anyeig.online import StreamingPCA
 
@@ -41,14 +40,15 @@ def make_rows(rows, n, dtype, p):
 
 def best_fit(kind, x, k, batch):
     """Return the shortest time of several fits, and the components."""
-    times = []
-    for _ in range(REPEATS):
-        start, pca = time.perf_counter(), kind(k)
+
+    def fit():
+        pca = kind(k)
         for first in range(0, len(x), batch):
             pca.partial_fit(x[first : first + batch])
-        components = pca.components_
-        times.append(time.perf_counter() - start)
-    return min(times), np.asarray(components, dtype=np.float64)
+        return pca.components_
+
+    seconds, components = best(fit, least=REPEATS)
+    return seconds, np.asarray(components, dtype=np.float64)
 
 
 def lost(x, components):

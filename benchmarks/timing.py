@@ -1,5 +1,6 @@
-"""What the benchmarks of the dense solver share: a clock, test matrices and Markdown tables."""
+"""What the benchmarks share: a clock, test matrices and Markdown tables."""
 
+import math
 import time
 
 import numpy as np
@@ -8,18 +9,31 @@ BATCH_BYTES = 6e6
 _SETTLE = 0.12  # seconds for the last library's worker threads to stop spinning
 
 
-def seconds(call, budget=0.25, least=3):
-    """Return the shortest of several calls, after one that is not counted unless it is long."""
-    time.sleep(_SETTLE)
-    start = time.perf_counter()
-    call()
+def repeat(call, budget=0.0, least=1, most=math.inf):
+    """Return the time of each call, and the last result.
+
+    After `least` calls it stops at `most`, or once `budget` seconds have passed.
+    """
     times, deadline = [], time.perf_counter() + budget
-    least = 1 if time.perf_counter() - start > 1 else least
-    while len(times) < least or time.perf_counter() < deadline:
+    while len(times) < least or (len(times) < most and time.perf_counter() < deadline):
         start = time.perf_counter()
-        call()
+        result = None  # frees the last one, so that this call can reuse its memory
+        result = call()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return times, result
+
+
+def best(call, **limits):
+    """Return the shortest time of `repeat`, and the result. A slow call may run only once."""
+    times, result = repeat(call, **limits)
+    return min(times), result
+
+
+def seconds(call, budget=0.25, least=3):
+    """Return the shortest of several calls, after one that is not counted."""
+    time.sleep(_SETTLE)
+    is_long = best(call)[0] > 1
+    return best(call, budget=budget, least=1 if is_long else least)[0]
 
 
 def batch_size(n, dtype=np.float64):
