@@ -18,8 +18,7 @@ import guards
 import numpy as np
 
 import anyeig
-from anyeig._base.backend import default_backend
-from anyeig._dense import daleckii_krein as rules
+from anyeig.extend import default_backend, gradients
 from anyeig_backends.cpu import routes
 from anyeig_conformance import checks, families
 from anyeig_conformance.routes import kernel_count
@@ -126,8 +125,8 @@ def check_function_rule(rng, w, v, b_varies):
     c = families.hermitian(rng, w.shape, v.dtype)
     arguments = w, v, np.stack([np.exp(w)] * 3, axis=-2), c
     with backend.exact_arithmetic():
-        found = backend.accelerate(rules.gradients, *arguments, b_varies=b_varies)
-        expected = rules.gradients(backend, *arguments, b_varies=b_varies)
+        found = backend.accelerate(gradients, *arguments, b_varies=b_varies)
+        expected = gradients(backend, *arguments, b_varies=b_varies)
     scale = largest(c) * np.e * np.linalg.norm(v, axis=-2).max(axis=-1)[..., None, None] ** 4
     for x, y in zip(found[:2], expected[:2], strict=True):
         if y is not None:

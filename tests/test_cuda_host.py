@@ -14,7 +14,7 @@ import anyeig_backends.numpy
 from anyeig._base.errors import Status
 from anyeig._dense import solve as portable
 from anyeig._dense.rule import EighRule
-from anyeig_backends import cuda
+from anyeig_backends import cuda, table
 from anyeig_backends.cuda import audit, gpu
 from anyeig_backends.generic import GenericBackend
 from anyeig_conformance import checks, effort, families, references
@@ -38,6 +38,7 @@ def rng():
 def host(monkeypatch):
     """Send NumPy arrays down the GPU routes."""
     monkeypatch.setattr(anyeig_backends.numpy, "BACKEND", HostBackend())
+    monkeypatch.delitem(table.SIGNATURES, np.ndarray)  # or a plan would recall NumPy's adapter
     return anyeig_backends.numpy.BACKEND.gpu
 
 

@@ -15,7 +15,7 @@ class Tensor:
     shape: tuple[int, ...]
 
 
-def consume(x: Tensor, a: np.ndarray[Any, Any]) -> None:
+def consume(x: Tensor, a: np.ndarray[Any, Any], op: anyeig.Operator) -> None:
     w, v = anyeig.eigh(x, anyeig.factorize(x))
     assert_type((w, v), tuple[Tensor, Tensor])
     assert_type(anyeig.eighb(x).eigenvectors, Tensor)
@@ -24,6 +24,14 @@ def consume(x: Tensor, a: np.ndarray[Any, Any]) -> None:
     assert_type(anyeig.kalman.fit_noise(x, [[1]], [[1]]).q, Tensor)
     assert_type(anyeig.logm(a), np.ndarray[Any, Any])
     assert_type(anyeig.eigvalsh([[1.0]]), Any)
+    assert_type(anyeig.partial_eigh(x, 2).eigenvalues, Tensor)
+    assert_type(anyeig.partial_eigh(op, 2).eigenvalues, Any)
+    assert_type(anyeig.online.PerturbedLeader(2, 9, like=x).predict(), Tensor)
+    assert_type(anyeig.online.StreamingPCA[Tensor](2).partial_fit(x).components_, Tensor)
+    assert_type(anyeig.eigh_vjp(x)[1](None, x), tuple[Tensor, Tensor | None])
+    anyeig.partial_eigh(x, 2, which="LM")  # type: ignore[arg-type]
+    anyeig.eigh(x, scheme="cholesky")  # type: ignore[arg-type]
+    anyeig.logm(x, on_error="ignore")  # type: ignore[arg-type]
     anyeig.eigh(x, scheme=1)  # type: ignore[arg-type]
 """
 

@@ -1,10 +1,10 @@
 """The interface for adapters: all that they import from anyeig. See docs/adapters.md."""
 
-from anyeig._base.backend import Array, Arrays, Backend, Rule, default_backend, device, unrecorded
+from anyeig._base.backend import Array, Arrays, Backend, Rule, default_backend, unrecorded
 from anyeig._base.declaration import DECLARATIONS
-from anyeig._base.errors import LinAlgError, Status, blank
+from anyeig._base.errors import LinAlgError, Status
 from anyeig._base.inputs import as_direction, batch_shape, sum_to_batch
-from anyeig._base.matrix import assemble, cholesky_by_columns, epsilon
+from anyeig._base.matrix import assemble, cholesky_by_columns
 from anyeig._dense import broadening, divided, phase, ties
 from anyeig._dense.daleckii_krein import gradients
 from anyeig._dense.eigh import EighResult
@@ -18,7 +18,7 @@ from anyeig._dense.symmetry import clean
 from anyeig._functions.fermi import FermiLevelRule, fermi_shift
 from anyeig._functions.filling import fill_levels
 from anyeig._functions.levels import level_widths
-from anyeig._krylov.operators import Coordinates, Operator, Product, Recurrence
+from anyeig._krylov.operators import Coordinates, Operator, Recurrence
 
 __all__ = [
     "DECLARATIONS",
@@ -34,22 +34,18 @@ __all__ = [
     "LinAlgError",
     "Metric",
     "Operator",
-    "Product",
     "Recurrence",
     "Rule",
     "Status",
     "as_direction",
     "assemble",
     "batch_shape",
-    "blank",
     "broadening",
     "cholesky_by_columns",
     "clean",
     "coupled_rows",
     "default_backend",
-    "device",
     "divided",
-    "epsilon",
     "fermi_shift",
     "fill_levels",
     "gradients",

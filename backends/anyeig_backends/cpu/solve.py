@@ -262,6 +262,6 @@ def coupled_rows(host: Host, x: Array) -> Array:
         return extend.coupled_rows(host, x)
     stack = as_input(host.to_numpy(x).reshape(-1, *x.shape[-2:]))
     coupled, seconds = np.zeros(stack.shape[:2], bool), stack.size * _SECONDS_PER_ENTRY
-    mark = kernels("padding").mark_coupled_rows
+    mark = kernels("groups").mark_coupled_rows
     threads.run_range(mark, (stack, coupled), len(stack), seconds, host.team())
     return host.from_numpy(coupled.reshape(x.shape[:-1]))

@@ -124,10 +124,10 @@ def share(work: Work, count: int, grain: int, seconds: float, team: Team) -> Non
 def run_range(
     kernel: Callable[..., None], arguments: tuple[Any, ...], count: int, seconds: float, team: Team
 ) -> None:
-    """Call `kernel(start, stop, *arguments)` on pieces of range(count)."""
+    """Call `kernel(*arguments, start, stop)` on pieces of range(count)."""
 
     def work(pieces: Iterator[tuple[int, int]]) -> None:
         for piece in pieces:
-            kernel(*piece, *arguments)
+            kernel(*arguments, *piece)
 
     share(work, count, 1, seconds, team)

@@ -5,14 +5,15 @@ It leaves finite numbers when it fails, and CuPy shows its status only by synchr
 
 from typing import Any
 
-from anyeig.extend import Array, blank, epsilon
+from anyeig.extend import Array
 
 
 def cholesky_factor(xp: Any, b: Array, lower: Array) -> Array:
     """Blank each factor that stopped at a bad pivot: a finished one gives back b's diagonal."""
     target = xp.real(xp.linalg.diagonal(b))
     error = xp.abs(xp.sum(xp.abs(lower) ** 2, axis=-1) - target)
-    return blank(xp, ~xp.all(error <= 8 * b.shape[-1] * epsilon(xp, b) * target, axis=-1), lower)
+    is_whole = xp.all(error <= 8 * b.shape[-1] * xp.finfo(b.dtype).eps * target, axis=-1)
+    return xp.where(is_whole[..., None, None], lower, xp.nan)
 
 
 def eigenvalues(xp: Any, a: Array, w: Array) -> Array:
@@ -23,4 +24,4 @@ def eigenvalues(xp: Any, a: Array, w: Array) -> Array:
     """
     target = xp.sum(xp.abs(a) ** 2, axis=(-2, -1))
     error = xp.abs(xp.sum(w * w, axis=-1) - target)
-    return blank(xp, ~(error <= epsilon(xp, a) ** (1 / 3) * target), w)
+    return xp.where((error <= xp.finfo(a.dtype).eps ** (1 / 3) * target)[..., None], w, xp.nan)

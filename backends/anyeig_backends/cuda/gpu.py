@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyeig.extend import Array, Arrays, Backend, device, epsilon, solve
+from anyeig import extend
+from anyeig.extend import Array, Arrays, Backend
 from anyeig_backends.cuda.kernel import LARGEST_ORDER, CudaJob, Variant
 
 # cuSOLVER counts its workspace in 32 bits. This leaves room for 16 times the matrices.
@@ -68,7 +69,7 @@ class Gpu(abc.ABC):
         return "linalg", f"the CUDA kernel {why}, so {routine}"
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
-        if kernel := KERNELS.get(primitive):
+        if kernel := KERNELS[primitive]:
             return kernel(self, *arrays, **options)
         return primitive(self.backend, *arrays, **options)
 
@@ -95,11 +96,21 @@ def _solve(gpu: Gpu, a: Array, *others: Array | None, **options: Any) -> Arrays:
     """With b or a mask the portable solve runs, and reaches the kernel through `Gpu.eigh`."""
     if all(x is None for x in others) and _suits_kernel(a.shape[-1]):
         return _on_kernel(gpu, a, options["vectors"], options["tolerance"] is not None)
-    return solve(gpu.backend, a, *others, **options)
+    return extend.solve(gpu.backend, a, *others, **options)
 
 
 # A primitive whose kernel is None runs its portable definition, on the library's own operations.
-KERNELS: dict[Callable[..., Any], Callable[..., Any] | None] = {solve: _solve}
+KERNELS: dict[Callable[..., Any], Callable[..., Any] | None] = {
+    extend.solve: _solve,
+    extend.refine: None,
+    extend.coupled_rows: None,
+    extend.assemble: None,
+    extend.ties.part_ties: None,
+    extend.pull_back: None,
+    extend.gradients: None,
+    extend.fermi_shift: None,
+    extend.fill_levels: None,
+}
 
 
 def _on_kernel(
@@ -107,10 +118,10 @@ def _on_kernel(
 ) -> tuple[Array, Array, Array]:
     # Both libraries reuse memory in stream order, so a copy may be dropped once it is queued.
     xp, batch, a = gpu.backend.xp, a.shape[:-2], gpu.contiguous(a)
-    is_double = epsilon(xp, a) < 1e-10
-    w = xp.empty(a.shape[:-1], dtype=xp.float64 if is_double else xp.float32, device=device(a))
-    v = xp.empty(a.shape, dtype=a.dtype, device=device(a)) if vectors else None
-    status = xp.empty(batch, dtype=xp.int8, device=device(a))
+    is_double = xp.finfo(a.dtype).bits == 64
+    w = xp.empty(a.shape[:-1], dtype=xp.float64 if is_double else xp.float32, device=a.device)
+    v = xp.empty(a.shape, dtype=a.dtype, device=a.device) if vectors else None
+    status = xp.empty(batch, dtype=xp.int8, device=a.device)
     addresses = (None if x is None else gpu.address(x) for x in (a, w, v, status))
     job = CudaJob(*addresses, math.prod(batch), checks_symmetry)
     gpu.launch(Variant(a.shape[-1], is_double, is_complex=a.dtype != w.dtype), job, a)

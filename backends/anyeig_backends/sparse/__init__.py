@@ -2,12 +2,13 @@
 
 import contextlib
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeGuard
 
 import numpy as np
 
-from anyeig.extend import Array, Backend, Coordinates, Operator, Product
+from anyeig.extend import Array, Backend, Coordinates, Operator
 from anyeig_backends.cpu import blas, threads
 from anyeig_backends.cpu.host import Host, has_fast_extra
 
@@ -54,7 +55,7 @@ def merged(backend: Backend, matrix: Coordinates) -> Coordinates:
     return library.recognise(library.compress(matrix))
 
 
-def sparse_product(backend: Backend, matrix: Coordinates) -> Product:
+def sparse_product(backend: Backend, matrix: Coordinates) -> Callable[[Array], Array]:
     library = _sparse_module(backend.name)
     if backend.is_tracked(matrix.values):
         return library.differentiable_product(matrix)
@@ -66,7 +67,7 @@ def sparse_product(backend: Backend, matrix: Coordinates) -> Product:
     return compressed.__matmul__
 
 
-def dense_product(backend: Backend, matrix: Array, is_hermitian: bool) -> Product:
+def dense_product(backend: Backend, matrix: Array, is_hermitian: bool) -> Callable[[Array], Array]:
     if matrix.shape[-1] >= _LEAST_DENSE_ORDER and _suits_kernel(backend, matrix):
         from anyeig_backends.sparse.host import DenseProduct
 

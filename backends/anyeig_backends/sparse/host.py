@@ -1,11 +1,11 @@
 """Products in main memory, by the kernels of `cpu.kernels.blocks`. Importing this imports numba."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from anyeig.extend import Array, Product, Recurrence
+from anyeig.extend import Array, Recurrence
 from anyeig_backends.cpu import threads
 from anyeig_backends.cpu.host import Host, NDArray, as_input
 from anyeig_backends.cpu.kernels import blocks, groups
@@ -25,7 +25,12 @@ class SparseProduct:
     """A `FusedProduct` with a real matrix in CSR form."""
 
     def __init__(
-        self, host: Host, library_product: Product, starts: Array, columns: Array, values: Array
+        self,
+        host: Host,
+        library_product: Callable[[Array], Array],
+        starts: Array,
+        columns: Array,
+        values: Array,
     ) -> None:
         self.host, self.library_product = host, library_product
         # Unsigned indices spare numba's test for negative ones.
@@ -114,11 +119,7 @@ def _share(
     count: int,
     seconds: float,
 ) -> None:
-    def work(pieces: Iterator[tuple[int, int]]) -> None:
-        for start, stop in pieces:
-            kernel(*arguments, start, stop)
-
-    threads.share(work, count, 1, seconds, _team(host, seconds))
+    threads.run_range(kernel, arguments, count, seconds, _team(host, seconds))
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> NDArray:

@@ -1,10 +1,11 @@
 """torch's sparse layouts."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 
-from anyeig.extend import Array, Coordinates, Product
+from anyeig.extend import Array, Coordinates
 
 
 def recognise(x: torch.Tensor) -> torch.Tensor | Coordinates:
@@ -29,7 +30,7 @@ def compress(matrix: Coordinates) -> torch.Tensor:
         return entries.coalesce().to_sparse_csr()
 
 
-def differentiable_product(matrix: Coordinates) -> Product:
+def differentiable_product(matrix: Coordinates) -> Callable[[Array], Array]:
     """Multiply entry by entry: the backward pass of torch's own product is dense."""
 
     def product(x: Array) -> Array:

@@ -207,7 +207,3 @@ def raise_failure(
         code = int(status[index])
         cause, which = (_BLAMES_A[code], 0) if code in _BLAMES_A else (_BLAMES_B[code], 1)
         raise cause.error(names[which], own_index(batches[which], index), operand=names[which])
-
-
-def label(name: str, index: Shape) -> str:
-    return f"{name}{list(index)}" if index else name

@@ -11,13 +11,11 @@ from anyeig._dense.metric import Metric
 from anyeig._dense.problem import Problem, pose
 from anyeig._dense.rule import EighInputs, EighRule
 
-Pullback = Callable[[Array | None, Array | None], tuple[Array, Array | None]]
-
 
 @declare("a", "b", numbers=("factor",), cotangents=("w_bar", "v_bar"), stacks=(1, 0))
 def eigh_vjp(
     a: ArrayT | Nested, b: Array | Metric | None = None, **options: Any
-) -> tuple[EighResult[ArrayT], Pullback]:
+) -> tuple[EighResult[ArrayT], Callable[..., tuple[ArrayT, ArrayT | None]]]:
     """Solve as `eigh` does, with the same options, and return the reverse-mode derivative too.
 
     Returns

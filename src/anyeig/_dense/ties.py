@@ -37,6 +37,9 @@ from anyeig._dense.phase import fix_phase
 APART, PARTED, BLURRED = range(3)
 # Which derivative of a matrix is the first to be refused.
 NONE, SECOND, FIRST = range(3)
+# The noise of a value is this many times each of its `rounding_errors`.
+INHERENT_MARGIN, SOLVER_MARGIN = 8, 2
+CHAIN_STEPS = 2  # values within this many steps of a neighbour form one group
 
 
 def step_of(eps: float) -> float:
@@ -53,10 +56,15 @@ def widest_group(eps: float) -> float:
     return 8.0 if eps < 1e-10 else 32.0
 
 
+def size_of_zero(eps: float) -> float:
+    """Return the size that the values of a zero matrix are given, so that they have steps."""
+    return eps**2
+
+
 def ties_at(gap: Array, noise: Array, step: Array | float) -> tuple[Array, Array]:
     """Tell whether neighbours tie, and whether their gap is noise even after the step."""
     # A step is exact, so it needs less margin than a gap that the solver left.
-    return (gap <= noise) | (gap <= step * 2.0), (gap <= noise) & (step * 4.0 <= noise)
+    return (gap <= noise) | (gap <= step * CHAIN_STEPS), (gap <= noise) & (step * 4.0 <= noise)
 
 
 def are_close(gap: Array, radius: Array, eps: float) -> Array:
@@ -67,6 +75,11 @@ def are_close(gap: Array, radius: Array, eps: float) -> Array:
 def is_unclear(rounding: Array, gap: Array, whole: Array, n: int, eps: float) -> Array:
     """Tell whether the noise of twist/gap shows in a gradient of the size `whole`."""
     return rounding > abs(gap) * whole * (eps**0.6 * math.sqrt(n))
+
+
+def twist_rounding(pull: Array, g_ij: Array, g_ji: Array, eps: float) -> Array:
+    """Return the rounding of a twist, from the geometric mean of the two pulls, and |G|."""
+    return (pull * 2.0 + g_ij + g_ji) * eps
 
 
 def twist_noise(rounding: Array, eps: float) -> Array:
@@ -84,6 +97,11 @@ def drift_of(xp: Any, span: Array, zero: Array, eps: float) -> Array:
     return xp.maximum(xp.minimum(span * 256.0, zero + 1e-4), zero + eps**0.4)
 
 
+def least_square(eps: float) -> float:
+    """Return the floor under the mean x² that the fit of a slope divides by."""
+    return eps**0.8
+
+
 def own_slope(slope: Array, x: Array, y: Array, eps: float) -> Array:
     """Correct a group's slope towards one member's y/x, as far as its x can be divided by."""
     return slope + (y - slope * x) * x / (x * x + eps**0.8)
@@ -96,7 +114,8 @@ def may_tie(xp: Any, w: Array, mask: Array | None) -> Array:
     """Mark, from the values alone, the matrices in which `link` may find a tie."""
     eps, n = epsilon(xp, w), w.shape[-1]
     radius = xp.max(xp.abs(w), axis=-1, keepdims=True)
-    near = w[..., 1:] - w[..., :-1] <= (2 * step_of(eps) + 16 * math.sqrt(n) * eps) * radius
+    reach = CHAIN_STEPS * step_of(eps) + 16 * math.sqrt(n) * eps
+    near = w[..., 1:] - w[..., :-1] <= reach * radius
     return xp.any(near if mask is None else near & real_pairs(xp, mask)[..., 1:], axis=-1)
 
 
@@ -149,7 +168,7 @@ def _part(
 ) -> Arrays:
     is_real = real_pairs(xp, mask)
     inherent, error = rounding_errors(xp, a, b if b is None else zero_padding(xp, b, mask), w, v)
-    noise = 8 * inherent + 2 * error
+    noise = INHERENT_MARGIN * inherent + SOLVER_MARGIN * error
     if not moves:
         return w, v, link(xp, w, noise, is_real=is_real)
     size, eps = _sizes(xp, w, noise, is_real), epsilon(xp, w)
@@ -157,14 +176,14 @@ def _part(
     gaps = w[..., 1:] - w[..., :-1]
     if is_real is not None:
         gaps = select(xp, is_real[..., 1:], gaps, xp.inf)
-    members = xp.sum(xp.astype(same_group(xp, gaps <= 2 * step), w.dtype), axis=-1)
+    members = xp.sum(xp.astype(same_group(xp, gaps <= CHAIN_STEPS * step), w.dtype), axis=-1)
     short_step = step * xp.clip(widest_group(eps) / members[..., 1:], max=1.0)
     moved = w + _shifts(xp, short_step - gaps)
     # The zero matrix has no size to keep, and stays semidefinite.
     is_zero = xp.all(w == 0, axis=-1, keepdims=True)
     moved = zero_ghosts(xp, xp.where(is_zero, moved - moved[..., :1], moved), is_real)
     links = link(xp, w, xp.where(is_zero, size, noise), step, is_real)
-    return moved, _mix(xp, v, same_group(xp, gaps <= 2 * short_step)), links
+    return moved, _mix(xp, v, same_group(xp, gaps <= CHAIN_STEPS * short_step)), links
 
 
 def _sizes(xp: Any, w: Array, noise: Array, is_real: Array | None) -> Array:
@@ -174,7 +193,7 @@ def _sizes(xp: Any, w: Array, noise: Array, is_real: Array | None) -> Array:
     has_both_signs = xp.any(is_level & (w < 0), axis=-1) & xp.any(is_level & (w > 0), axis=-1)
     nearest = xp.min(select(xp, is_level, size, xp.inf), axis=-1, keepdims=True)
     size = xp.where(has_both_signs[..., None] & ~is_level, nearest, size)
-    return select(xp, xp.any(w != 0, axis=-1, keepdims=True), size, epsilon(xp, w) ** 2)
+    return select(xp, xp.any(w != 0, axis=-1, keepdims=True), size, size_of_zero(epsilon(xp, w)))
 
 
 def _shifts(xp: Any, lack: Array) -> Array:
@@ -295,7 +314,8 @@ def settle(
     eps, n = epsilon(xp, w), w.shape[-1]
     gaps, resolved = true_gaps(xp, w, links, is_real)
     twist, distance = (g - adjoint(xp, g)) / 2, xp.abs(gaps)
-    rounding = eps * (2 * xp.multiply(*pairs(xp.sqrt(pull))) + xp.abs(g) + adjoint(xp, xp.abs(g)))
+    mean_pull = xp.multiply(*pairs(xp.sqrt(pull)))
+    rounding = twist_rounding(mean_pull, xp.abs(g), adjoint(xp, xp.abs(g)), eps)
     noise, inverse = twist_noise(rounding, eps), 1 / select(xp, gaps != 0, gaps, xp.inf)
     direct = twist * inverse
     blur = select(xp, gaps != 0, rounding * xp.abs(inverse) / math.sqrt(n), xp.inf)
@@ -386,7 +406,7 @@ def _one_function(
         return xp.sum(z, axis=-1, keepdims=True) / count
 
     def fit(x: Array, y: Array) -> tuple[Array, Array]:
-        slope = mean(x * y) / xp.clip(mean(x * x), min=eps**0.8)
+        slope = mean(x * y) / xp.clip(mean(x * x), min=least_square(eps))
         allowed = drift * xp.max(xp.abs(y), axis=-1, keepdims=True) + negligible(whole, eps)
         return slope, xp.max(xp.abs(y - slope * x), axis=-1, keepdims=True) <= allowed
 

@@ -225,11 +225,12 @@ def part_groups(
             if not operand:
                 ties.forms(found, x, u, g, integers, n)
                 for i in range(n):
-                    noise[i] = abs(found[i] - values[i]) * 2.0
+                    noise[i] = abs(found[i] - values[i]) * ties.SOLVER_MARGIN
             ties.take_moduli(x, x, n)
             ties.forms(found, x, y, g, integers, n)
             for i in range(n):
-                noise[i] += (found[i] * abs(values[i]) if operand else found[i]) * (8 * eps)
+                inherent = found[i] * abs(values[i]) if operand else found[i]
+                noise[i] += inherent * (ties.INHERENT_MARGIN * eps)
         ties.move_values(reals, ties.find_steps(reals, own, n, eps), own, n, eps)
         ties.mix_vectors(reals, lines[ties.DIRECTION], u, g, n)
         store(reals, new_w, integers, 1, n)

@@ -69,7 +69,7 @@ def search(w: Any, n: int, origin: float, kt: float, filling: float, ratios: Any
 
 @kernel
 def search_rows(
-    start: int, stop: int, w: Any, counts: Any, origin: Any, kt: Any, filling: Any, out: Any
+    w: Any, counts: Any, origin: Any, kt: Any, filling: Any, out: Any, start: int, stop: int
 ) -> None:
     """`out` is as long as a row of `w` for each matrix, and gets the shift in its first column."""
     for i in range(start, stop):

@@ -4,6 +4,7 @@ A kernel on groups takes (start, stop, memory, integers, schedule, sizes) first.
 is trailing, `schedule` lists the matrices in order of descending `sizes`; without, both are empty.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ _LARGEST_FETCH = 2**18  # bytes: a quarter of a second-level cache
 _LARGEST_TINY = 16  # the order up to which double width was faster, on Zen 5
 
 
+@functools.cache
 def lanes_for(dtype: np.dtype[Any], n: int = 2 * _LARGEST_TINY) -> int:
     """Return how many matrices of order n make a group."""
     is_tiny = HAS_AVX512 and n <= _LARGEST_TINY and dtype.kind == "f"
@@ -49,7 +51,7 @@ def row_length(n: int) -> int:
 def aligned(count: int, dtype: np.dtype[Any]) -> Any:
     """Allocate memory that can be viewed as lanes."""
     raw = np.empty(count * dtype.itemsize + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][: count * dtype.itemsize].view(dtype)
+    return raw[-raw.__array_interface__["data"][0] % 64 :][: count * dtype.itemsize].view(dtype)
 
 
 def workspace(dtype: np.dtype[Any], n: int, rows: int, lanes: int) -> tuple[Any, Any]:
@@ -123,7 +125,7 @@ def store(x: Grid, array: Any, integers: Any, rows: int, n: int) -> None:
 
 
 @kernel
-def mark_coupled_rows(start: int, stop: int, x: Any, coupled: Any) -> None:
+def mark_coupled_rows(x: Any, coupled: Any, start: int, stop: int) -> None:
     """The kernel for `coupled_rows`, which finds padding. One pass over memory needs no lanes."""
     for m in range(start, stop):
         marks = coupled[m]

@@ -30,8 +30,10 @@ from anyeig_backends.cpu.kernels.simd import (
 VALUES, NOISE, STEPS, GAPS, SUMS, LINKS, DIRECTION = range(7)
 WEIGHTS, GROUP, SLOPES, PULL = range(1, 5)
 
+INHERENT_MARGIN, SOLVER_MARGIN = ties.INHERENT_MARGIN, ties.SOLVER_MARGIN
 step_of, widest_group = inline(ties.step_of), inline(ties.widest_group)
-ties_at = inline(ties.ties_at)
+ties_at, size_of_zero = inline(ties.ties_at), inline(ties.size_of_zero)
+twist_rounding, least_square = inline(ties.twist_rounding), inline(ties.least_square)
 are_close, is_unclear = inline(ties.are_close), inline(ties.is_unclear)
 twist_noise, negligible = inline(ties.twist_noise), inline(ties.negligible)
 drift_of, own_slope = inline(ties.drift_of), inline(ties.own_slope)
@@ -79,7 +81,8 @@ def find_steps(reals: Grid, own: Lanes, n: int, eps: float) -> Any:
     last = own
     for i in range(n):
         size = where(below & above & (abs(w[i]) <= noise[i]), nearest, abs(w[i]))
-        size, noise[i] = where(is_zero, eps * eps, size), where(is_zero, eps * eps, noise[i])
+        size = where(is_zero, size_of_zero(eps), size)
+        noise[i] = where(is_zero, size, noise[i])
         if i:
             steps[i] = minimum(size, last) * step_of(eps)
             gaps[i] = where(own > i, w[i] - w[i - 1], np.inf)
@@ -91,12 +94,12 @@ def find_steps(reals: Grid, own: Lanes, n: int, eps: float) -> Any:
 
 @step
 def sum_groups(x: Line, reals: Grid, n: int) -> None:
-    """Give each entry the sum over its chain of gaps within two steps."""
+    """Give each entry the sum over its chain of gaps within `CHAIN_STEPS`."""
     steps, gaps = reals[STEPS], reals[GAPS]
     for i in range(1, n):
-        x[i] = where(gaps[i] <= steps[i] * 2.0, x[i - 1] + x[i], x[i])
+        x[i] = where(gaps[i] <= steps[i] * ties.CHAIN_STEPS, x[i - 1] + x[i], x[i])
     for i in range(n - 1, 0, -1):
-        x[i - 1] = where(gaps[i] <= steps[i] * 2.0, x[i], x[i - 1])
+        x[i - 1] = where(gaps[i] <= steps[i] * ties.CHAIN_STEPS, x[i], x[i - 1])
 
 
 @step
@@ -153,7 +156,7 @@ def has_close_pair(values: Line, radius: Lanes, own: Lanes, n: int, eps: float) 
 @inline
 def rounding_of(reals: Grid, g: Grid, i: int, j: int, eps: float) -> Lanes:
     """The line PULL holds the square roots."""
-    return (reals[PULL, i] * reals[PULL, j] * 2.0 + abs(g[i, j]) + abs(g[j, i])) * eps
+    return twist_rounding(reals[PULL, i] * reals[PULL, j], abs(g[i, j]), abs(g[j, i]), eps)
 
 
 @step
@@ -194,7 +197,7 @@ def fit_slopes(reals: Grid, g: Grid, near: Grid, whole: Lanes, n: int, eps: floa
         for j in range(n):
             x = real(g[j, j]) * real(near[i, j]) * (unit * 0.5)
             products, squares = products + x * weights[j], squares + x * x
-        slope = products / maximum(squares, count * eps**0.8)
+        slope = products / maximum(squares, count * least_square(eps))
         for j in range(n):
             error = weights[j] - slope * real(g[j, j]) * (unit * 0.5)
             miss = maximum(abs(error) * real(near[i, j]), miss)
