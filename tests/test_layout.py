@@ -89,7 +89,7 @@ def test_extend_is_small_and_documented():
 def test_no_import_circle_has_more_than_four_files():
     names = list(TREES)
     _, circles = connected_components(
-        [[y in IMPORTS[x] for y in names] for x in names], connection="strong"
+        np.array([[y in IMPORTS[x] for y in names] for x in names]), connection="strong"
     )
     assert np.bincount(circles).max() <= 4
 

@@ -98,5 +98,5 @@ class CupyBackend(GenericBackend):
         return size <= like.device.mem_info[1]
 
 
-BACKEND = CupyBackend(xp, "cupy")
+BACKEND: Any = CupyBackend(xp, "cupy")
 _GPU = CupyGpu(BACKEND)

@@ -73,6 +73,8 @@ class GenericBackend:
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         return primitive(self, *arrays, **options)
 
+    offload = accelerate
+
     def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
         return work()
 

@@ -90,4 +90,4 @@ class NumpyBackend(GenericBackend):
         return cpu.Team(max(1, cpu.default_thread_count() // CONCURRENT_CALLS.get()))
 
 
-BACKEND = NumpyBackend(xp, "numpy")
+BACKEND: Any = NumpyBackend(xp, "numpy")

@@ -13,34 +13,24 @@ if TYPE_CHECKING:
     from anyeig.extend import Backend
 
 
-def default() -> "Backend":
-    from anyeig_backends.numpy import BACKEND
-
+def _load(library: str) -> "Backend | None":
+    if library == "numpy":
+        from anyeig_backends.numpy import BACKEND
+    elif library == "torch":
+        from anyeig_backends.torch import BACKEND
+    elif library == "cupy":
+        from anyeig_backends.cupy import BACKEND
+    elif library in ("jax", "jaxlib"):
+        from anyeig_backends.jax import BACKEND
+    elif library == "dask":
+        from anyeig_backends.dask import BACKEND
+    else:
+        return None
     return BACKEND
 
 
-def _torch() -> "Backend":
-    from anyeig_backends.torch import BACKEND
-
-    return BACKEND
-
-
-def _cupy() -> "Backend":
-    from anyeig_backends.cupy import BACKEND
-
-    return BACKEND
-
-
-def _jax() -> "Backend":
-    from anyeig_backends.jax import BACKEND
-
-    return BACKEND
-
-
-def _dask() -> "Backend":
-    from anyeig_backends.dask import BACKEND
-
-    return BACKEND
+def default() -> Any:
+    return _load("numpy")
 
 
 def sparse() -> Any:
@@ -49,14 +39,7 @@ def sparse() -> Any:
     return sparse
 
 
-_ADAPTERS = {
-    "numpy": default,
-    "torch": _torch,
-    "cupy": _cupy,
-    "jax": _jax,
-    "jaxlib": _jax,
-    "dask": _dask,
-}
+# `Backend.signature` for common types, where a call in Python would show in a small solve.
 SIGNATURES: dict[type, Callable[[Any], Hashable]] = {
     np.ndarray: operator.attrgetter("dtype", "shape"),
     int: type,
@@ -67,9 +50,8 @@ _DISCOVERED: dict[type, "Backend"] = {}
 
 def adapter(x: object) -> "Backend":
     for kind in type(x).__mro__:
-        library = kind.__module__.partition(".")[0]
-        if library in _ADAPTERS:
-            return _ADAPTERS[library]()
+        if backend := _load(kind.__module__.partition(".")[0]):
+            return backend
     if type(x) not in _DISCOVERED:
         _DISCOVERED[type(x)] = _discover(x)
     return _DISCOVERED[type(x)]

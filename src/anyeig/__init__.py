@@ -29,13 +29,13 @@ from anyeig_backends import table as _table
 _backend.table = _table
 
 if _typing.TYPE_CHECKING:
-    from anyeig import kalman, online
+    from anyeig import extend, kalman, online
     from anyeig._partial import Operator, PartialEighResult, partial_eigh
 else:
 
     def __getattr__(name: str) -> object:
         """Load the iterative half on first use: it is most of the time of an import."""
-        if name in ("kalman", "online"):
+        if name in ("extend", "kalman", "online"):
             return _importlib.import_module(f"anyeig.{name}")
         if name in __all__:
             return getattr(_importlib.import_module("anyeig._partial"), name)
@@ -63,6 +63,7 @@ __all__ = [
     "eigvalsh",
     "explain",
     "expm",
+    "extend",
     "factorize",
     "invsqrtm",
     "kalman",

@@ -30,4 +30,4 @@ class DaskBackend(GenericBackend):
         return x
 
 
-BACKEND = DaskBackend(xp, "dask")
+BACKEND: Any = DaskBackend(xp, "dask")

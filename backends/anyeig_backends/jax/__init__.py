@@ -55,10 +55,14 @@ class JaxBackend(GenericBackend):
         return jax.lax.linalg.triangular_solve(u, eye, left_side=True, lower=False)
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+        is_on_host = all(x is None or self.is_on_host(x) for x in arrays)
+        return self.offload(cpu.KERNELS[primitive] if is_on_host else primitive, *arrays, **options)
+
+    def offload(self, job: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         if not all(x is None or self.is_on_host(x) for x in arrays):
-            return primitive(self, *arrays, **options)
+            return job(self, *arrays, **options)
         with NUMPY.exact_arithmetic():
-            return host.run(functools.partial(NUMPY.accelerate, primitive), arrays, options)
+            return host.run(functools.partial(job, NUMPY), arrays, options)
 
     def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
         return primitives.branch(needed, work, idle)
@@ -87,4 +91,4 @@ class JaxBackend(GenericBackend):
         return any(map(facts.is_tracer, arrays))
 
 
-BACKEND = JaxBackend(jnp, "jax")
+BACKEND: Any = JaxBackend(jnp, "jax")

@@ -114,5 +114,5 @@ class TorchBackend(GenericBackend):
         return cpu.Team(torch.get_num_threads(), threads.run)
 
 
-BACKEND = TorchBackend(xp, "torch")
+BACKEND: Any = TorchBackend(xp, "torch")
 _GPU = TorchGpu(BACKEND)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
 Arrays: TypeAlias = tuple[Array, ...]
@@ -88,6 +88,9 @@ class Backend(Protocol):
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         """Return `primitive(self, *arrays, **options)`, from a kernel where that is faster."""
 
+    def offload(self, job: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+        """Return `job(backend, *arrays, **options)`, in a backend that suits many small steps."""
+
     def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
         """Return `work()`. A compiled program may return `idle` instead if `needed` is false."""
 
@@ -129,23 +132,9 @@ def device(x: Array) -> Any:
     return getattr(x, "device", None)
 
 
-class Table(Protocol):
-    """Which adapter serves which array type. The core knows no library but through this."""
-
-    # `Backend.signature` for common types, where a call in Python would show in a small solve.
-    SIGNATURES: dict[type, Callable[[Any], Hashable]]
-
-    def adapter(self, x: object) -> Backend:
-        """Return the adapter for an array, or raise TypeError."""
-
-    def default(self) -> Backend:
-        """Return the adapter for input that belongs to no array library."""
-
-    def sparse(self) -> Any: ...
-
-
-# `anyeig/__init__.py` sets this, so that no import leads from here to an adapter.
-table = cast(Table, None)
+# The module that knows which adapter serves which array type. `anyeig/__init__.py` sets this, so
+# that no import leads from here to an adapter.
+table: Any = None
 
 
 def backend_of(x: object) -> Backend | None:

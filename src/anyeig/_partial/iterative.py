@@ -49,7 +49,7 @@ def solve_iteratively(matrices: Matrices, request: Request, report: Report) -> P
         return _solve_on_threads(matrices, request, report)
     # An adapter may have a faster way to run many small steps on plain arrays.
     arrays = a.dense, b and b.dense, preconditioner and preconditioner.dense, matrices.v0
-    return a.backend.accelerate(
+    return a.backend.offload(
         _solve_arrays, *arrays, input_eps=matrices.input_eps, request=request, report=report
     )
 

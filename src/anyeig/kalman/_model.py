@@ -68,7 +68,7 @@ def with_model(
         with runner.exact_arithmetic():
             return function(_as_model(named | dict(zip(arrays, values, strict=True)), burn_in))
 
-    return backend, backend.accelerate(whole, *arrays.values())
+    return backend, backend.offload(whole, *arrays.values())
 
 
 def refuse(
