@@ -73,7 +73,8 @@ class GenericBackend:
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         return primitive(self, *arrays, **options)
 
-    offload = accelerate
+    def offload(self, job: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
+        return job(self, *arrays, **options)
 
     def branch(self, needed: Array, work: Callable[[], Arrays], idle: Arrays) -> Arrays:
         return work()

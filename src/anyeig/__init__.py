@@ -7,9 +7,8 @@ from anyeig._base import backend as _backend
 from anyeig._base.backend import Backend
 from anyeig._base.errors import LinAlgError
 from anyeig._dense.broadening import TiedEigenvaluesWarning
-from anyeig._dense.eigh import EighResult, Route, eigh, eigvalsh, explain
+from anyeig._dense.eigh import EighResult, Route, eigh, eigh_jvp, eigh_vjp, eigvalsh, explain
 from anyeig._dense.eighb import eighb
-from anyeig._dense.explicit import eigh_jvp, eigh_vjp
 from anyeig._dense.metric import Metric, factorize
 from anyeig._dense.padding import pack
 from anyeig._functions.density import DensityResult, density_matrix, projector
@@ -45,37 +44,11 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__all__ = [
-    "Backend",
-    "DensityResult",
-    "EighResult",
-    "LinAlgError",
-    "Metric",
-    "Operator",
-    "PartialEighResult",
-    "Route",
-    "TiedEigenvaluesWarning",
-    "density_matrix",
-    "eigh",
-    "eigh_jvp",
-    "eigh_vjp",
-    "eighb",
-    "eigvalsh",
-    "explain",
-    "expm",
-    "extend",
-    "factorize",
-    "invsqrtm",
-    "kalman",
-    "logm",
-    "matrix_function",
-    "matrix_function_jvp",
-    "matrix_function_vjp",
-    "nearest_psd",
-    "online",
-    "pack",
-    "partial_eigh",
-    "powm",
-    "projector",
-    "sqrtm",
-]
+__all__ = [  # noqa: RUF022
+    "eigh", "eigvalsh", "eighb", "eigh_vjp", "eigh_jvp", "EighResult",
+    "factorize", "Metric", "pack", "explain", "Route",
+    "matrix_function", "sqrtm", "invsqrtm", "logm", "expm", "powm", "nearest_psd",
+    "matrix_function_vjp", "matrix_function_jvp", "projector", "density_matrix", "DensityResult",
+    "partial_eigh", "Operator", "PartialEighResult", "online", "kalman",
+    "LinAlgError", "TiedEigenvaluesWarning", "Backend", "extend",
+]  # fmt: skip

@@ -10,8 +10,7 @@ from anyeig import extend
 from anyeig.extend import Array, Arrays, default_backend, ties
 from anyeig_backends.cpu import routes
 from anyeig_backends.cpu.host import Host, as_input, kernels
-from anyeig_backends.cpu.launch import Schedule
-from anyeig_backends.cpu.stacks import Stacks
+from anyeig_backends.cpu.stacks import Schedule, Stacks
 
 
 def assemble(host: Host, v: Array, values: Array) -> Array:

@@ -12,7 +12,7 @@ from anyeig.extend import Array, Arrays, Limits, Status, clean, default_backend,
 from anyeig_backends.cpu import blas, direct, routes, threads
 from anyeig_backends.cpu.direct import Options
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten, kernels
-from anyeig_backends.cpu.launch import Schedule, launch
+from anyeig_backends.cpu.stacks import Schedule, launch
 
 _SECONDS_PER_ENTRY = 5e-10  # of the search for padding
 

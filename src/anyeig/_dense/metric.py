@@ -10,8 +10,8 @@ from anyeig._base.errors import Status
 from anyeig._base.inputs import as_mask, as_operands, batch_shape, check_square, with_rank
 from anyeig._base.matrix import epsilon
 from anyeig._base.options import OnError, Scheme, check_choice
+from anyeig._dense.singular import Subspace, split
 from anyeig._dense.solve import SCHEMES
-from anyeig._dense.subspace import Subspace, split
 from anyeig._dense.symmetry import asymmetry_tolerance
 
 

@@ -16,12 +16,11 @@ from anyeig._base.matrix import adjoint, epsilon, hermitian_part, may_hold, nois
 from anyeig._base.options import Broadening, OnError, Scheme, check_choice
 from anyeig._base.planning import planned
 from anyeig._base.product import product
-from anyeig._dense.condense import condense
 from anyeig._dense.metric import Metric, refactorize
 from anyeig._dense.padding import place_ghosts, real_pairs, zero_padding
 from anyeig._dense.phase import fix_phase
 from anyeig._dense.rule import EighRule
-from anyeig._dense.subspace import Subspace
+from anyeig._dense.singular import Subspace, condense
 from anyeig._dense.symmetry import asymmetry_tolerance, clean
 
 

@@ -10,8 +10,7 @@ from anyeig._base.options import OnError, check_choice
 from anyeig._dense.divided import make_jet
 from anyeig._dense.metric import Metric
 from anyeig._dense.problem import pose
-from anyeig._functions.filling import fill, fill_levels, frontier
-from anyeig._functions.levels import find_levels
+from anyeig._functions.levels import fill, fill_levels, find_levels, frontier
 from anyeig._functions.spectrum import as_spectrum, solve_pairs, solve_spectrum, with_parameters
 
 End: TypeAlias = Literal["smallest", "largest"]

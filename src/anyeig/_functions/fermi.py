@@ -11,7 +11,7 @@ from anyeig._base.backend import Array, Arrays, Backend
 from anyeig._base.matrix import epsilon, indices, may_hold, select, total
 from anyeig._dense.divided import make_jet
 from anyeig._dense.padding import zero_ghosts
-from anyeig._functions.trace import push_trace, trace_gradients
+from anyeig._functions.spectrum import push_trace, trace_gradients
 
 _FAR = 1e4  # an |x| at which the exponential has long underflowed
 _MAX_STEPS = 60  # of the search; bisection alone would need about this many
