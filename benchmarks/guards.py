@@ -45,21 +45,29 @@ def _fence(x, arena, at_end):
 
 
 def _guarded(name, kernel):
-    def call(start, stop, *arguments):
-        matrices[name] += stop - start
+    def call(*arguments):
         _calls[name] += 1
-        fenced = {
-            i: _fence(x, _arena(i), at_end=_calls[name] % 2)
-            for i, x in enumerate(arguments)
-            if isinstance(x, np.ndarray)
-        }
-        kernel(start, stop, *(fenced[i][0] if i in fenced else x for i, x in enumerate(arguments)))
-        for i, (copy, canary) in fenced.items():
-            assert (canary == CANARY).all(), f"{name} wrote outside argument {i + 2}"
+        fenced = []
+
+        def replace(x):
+            if isinstance(x, tuple):
+                return tuple(map(replace, x))
+            if not isinstance(x, np.ndarray):
+                return x
+            copy, canary = _fence(x, _arena(len(fenced)), at_end=_calls[name] % 2)
+            fenced.append((x, copy, canary))
+            return copy
+
+        result = kernel(*replace(arguments))
+        start, stop = arguments[0][:2] if isinstance(arguments[0], tuple) else arguments[-2:]
+        matrices[name] += stop - start
+        for i, (x, copy, canary) in enumerate(fenced):
+            assert (canary == CANARY).all(), f"{name} wrote outside array {i}"
             if copy.flags.writeable:
-                arguments[i][...] = copy
+                x[...] = copy
             else:
-                assert copy.tobytes() == arguments[i].tobytes(), f"{name} changed input {i + 2}"
+                assert copy.tobytes() == x.tobytes(), f"{name} changed array {i}"
+        return result
 
     return call
 

@@ -32,3 +32,34 @@ def test_a_matrix_of_low_rank_is_not_taken_for_graded(monkeypatch):
     monkeypatch.setitem(cpu.KERNELS, extend.refine, lambda *_: pytest.fail("solved again"))
     a = x @ x.swapaxes(1, 2)
     checks.check_eigenpairs(a, *anyeig.eigh(a))
+
+
+def spectra(rng, count, n):
+    """Return ascending values: generic ones, and levels that are exact, blurred or far apart."""
+    levels = rng.integers(-2, 3, (count, n)) + 0.25
+    blur = rng.choice([0, 1e-12, 1e-3, 1, 1e3], (count, 1))
+    return np.sort(levels + blur * rng.standard_normal((count, n)))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128", "float32"])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("target", ["n_electrons", "fermi_level"])
+def test_the_kernel_fills_levels_as_the_portable_code_does(monkeypatch, dtype, padded, target):
+    rng, count, n = np.random.default_rng(3), 600, 7
+    h = (spectra(rng, count, n)[..., None] * np.eye(n)).astype(dtype)
+    sizes = rng.integers(1, n + 1, count) if padded else np.full(count, n)
+    electrons = np.minimum(rng.integers(0, 15, count) + rng.choice([0, 0, 0.3], count), 2 * sizes)
+    options = {
+        target: electrons if target == "n_electrons" else rng.choice([0.25, 0.5, -9], count),
+        "kt": rng.choice([0, 0, 1e-30, 1e-3, 0.1, 50], count),
+        "mask": np.arange(n) < sizes[:, None] if padded else None,
+    }
+    found = anyeig.density_matrix(h, **options)
+    for primitive in extend.fill_levels, extend.fermi_shift:
+        monkeypatch.setitem(cpu.KERNELS, primitive, primitive)
+    for x, y in zip(found, anyeig.density_matrix(h, **options), strict=True):
+        assert (x.dtype, x.shape) == (y.dtype, y.shape)
+        size = 1 + np.abs(y).reshape(count, -1).max(axis=-1)
+        assert (
+            np.abs(x - y).reshape(count, -1).max(axis=-1) <= 100 * np.finfo(dtype).eps * size
+        ).all()

@@ -54,12 +54,8 @@ def part_ties(host: Host, *arrays: Array, moves: bool, may_wait: bool) -> Arrays
         stacks.schedule = Schedule.of(chosen, sizes[chosen])
         found = np.zeros((len(values), 1, n), values.dtype)
         stacks.run(
-            *(
-                kernels("derivatives").part_groups,
-                stacks.values(w),
-                stacks.matrices(a),
-                stacks.matrices(b),
-            ),
+            kernels("derivatives").part_groups,
+            *(stacks.values(w), stacks.matrices(a), stacks.matrices(b)),
             *(as_input(ties.direction(xp, rows)[None, None]), stacks.eps),
             *(values[:, None, :], rows, found),
         )

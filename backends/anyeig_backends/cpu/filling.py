@@ -52,8 +52,8 @@ def fill_levels(host: Host, *arrays: Array, full: float, plan: Any) -> Arrays:
     stacks.run(
         lanes.fill_groups,
         *(values, _counts(stacks, mask), _numbers(stacks, target), electrons is not None),
-        *(_numbers(stacks, kt), full, *extend.level_widths(plan.noise)),
-        *(*matrices, sums, occupations, flags),
+        *(_numbers(stacks, kt), full, extend.level_widths(plan.noise)),
+        (*matrices, sums, occupations, flags),
     )
     outputs, worst = (*matrices, *sums, occupations[:, 0]), np.maximum.reduce(flags)
     if worst == lanes.IMPOSSIBLE:  # the error must count in the whole batch

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,26 +12,16 @@ from anyeig.extend import Array, Arrays, Limits, Status, clean, default_backend,
 from anyeig_backends.cpu import blas, direct, routes, threads
 from anyeig_backends.cpu.direct import Options
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten, kernels
-from anyeig_backends.cpu.stacks import Schedule, launch
+from anyeig_backends.cpu.stacks import Launch, Schedule
 
 _SECONDS_PER_ENTRY = 5e-10  # of the search for padding
 
 
-class _Launch(NamedTuple):
-    """What the kernel needs for matrices of one order and dtype."""
-
-    thresholds: tuple[float, ...]
-    rows: int
-    lanes: int
-    seconds: float
-
-
 @functools.lru_cache(1024)
-def _plan_launch(n: int, dtype: np.dtype[Any], has_b: bool) -> _Launch:
-    limits = Limits.of(float(np.finfo(dtype).eps), n)
-    thresholds = limits.noise, limits.singular, limits.growth, limits.grading, limits.spread
+def _plan_launch(n: int, dtype: np.dtype[Any], has_b: bool) -> tuple[Launch, tuple[float, ...]]:
     rows, lanes = kernels("solve").scratch_rows(n, has_b), kernels("groups").lanes_for(dtype, n)
-    return _Launch(thresholds, rows, lanes, routes.kernel_seconds(n))
+    limits = Limits.of(float(np.finfo(dtype).eps), n)
+    return Launch(rows, lanes, routes.kernel_seconds(n)), tuple(limits)
 
 
 def solve(
@@ -139,11 +129,9 @@ class _Batch:
         else:
             metric = as_input(self.basis)
             kind = lanes.TRIANGULAR_BASIS if self.options.triangular else lanes.FULL_BASIS
-        thresholds, rows, width, seconds = _plan_launch(n, a.dtype, b is not None)
-        arguments = a, b, metric, kind, *thresholds, self.w, self.rows, flags
-        launch(
-            self.host, lanes.solve_groups, taken, arguments, rows=rows, lanes=width, seconds=seconds
-        )
+        launch, limits = _plan_launch(n, a.dtype, b is not None)
+        arguments = a, b, metric, kind, limits, self.w, self.rows, flags
+        launch.run(self.host, lanes.solve_groups, taken, *arguments)
         if np.logical_or.reduce(flags):
             if not len(sizes):
                 schedule = np.flatnonzero(flags != 0)

@@ -11,6 +11,10 @@ from anyeig.extend import Array, Arrays, default_backend
 from anyeig_backends.cpu import routes, threads
 from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten, kernels
 
+_ENTRIES_PER_CHUNK = 2**18
+# Up to these NumPy's products wake no threads of their own, and its passes beat torch's.
+_LARGEST_BY_NUMPY, _ENTRIES_BY_NUMPY = 64, 2**14
+
 
 class Schedule(NamedTuple):
     """Which matrices to take: the `members`, of descending `sizes`, or else all."""
@@ -30,32 +34,24 @@ class Schedule(NamedTuple):
         return cls(len(sizes), max(int(sizes[0]), 1), members, sizes)
 
 
-def launch(
-    host: Host,
-    kernel: Callable[..., None],
-    schedule: Schedule,
-    arguments: tuple[Any, ...],
-    *,
-    rows: int,
-    lanes: int,
-    seconds: float,
-) -> None:
-    """Call a kernel that needs `rows` of scratch memory, and about `seconds` for each matrix.
+class Launch(NamedTuple):
+    """What a kernel needs for matrices of one order and dtype."""
 
-    The first argument gives the dtype.
-    """
+    rows: int  # of scratch memory
+    lanes: int
+    seconds: float  # for each matrix, roughly
 
-    def work(pieces: Iterator[tuple[int, int]]) -> None:
-        memory = kernels("groups").workspace(arguments[0].dtype, schedule.n, rows, lanes)
-        for piece in pieces:
-            kernel(*piece, *memory, schedule.members, schedule.sizes, *arguments)
+    def run(
+        self, host: Host, kernel: Callable[..., None], taken: Schedule, *arguments: Any
+    ) -> None:
+        """Call the kernel on pieces of the schedule. The first argument gives the dtype."""
 
-    threads.share(work, schedule.total, lanes, schedule.total * seconds, host.team())
+        def work(pieces: Iterator[tuple[int, int]]) -> None:
+            memory = kernels("groups").workspace(arguments[0].dtype, taken.n, self.rows, self.lanes)
+            for piece in pieces:
+                kernel((*piece, *memory, taken.members, taken.sizes), *arguments)
 
-
-_ENTRIES_PER_CHUNK = 2**18
-# Up to these NumPy's products wake no threads of their own, and its passes beat torch's.
-_LARGEST_BY_NUMPY, _ENTRIES_BY_NUMPY = 64, 2**14
+        threads.share(work, taken.total, self.lanes, taken.total * self.seconds, host.team())
 
 
 @functools.lru_cache(1024)
@@ -163,9 +159,6 @@ class Stacks:
 
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
         rows, n = as_input(self.flat(self.v, 2).swapaxes(-1, -2)), self.schedule.n
-        launch(
-            *(self.host, kernel, self.schedule, (rows, *arguments)),
-            rows=kernels("derivatives").scratch_rows(n),
-            lanes=kernels("groups").lanes_for(self.dtype),
-            seconds=routes.kernel_seconds(n) / 3,
-        )
+        needs = kernels("derivatives").scratch_rows(n), kernels("groups").lanes_for(self.dtype)
+        launch = Launch(*needs, routes.kernel_seconds(n) / 3)
+        launch.run(self.host, kernel, self.schedule, rows, *arguments)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from anyeig.extend import Array, Recurrence
+from anyeig.extend import Array, Arrays, Recurrence
 from anyeig_backends.cpu import threads
 from anyeig_backends.cpu.host import Host, NDArray, as_input
 from anyeig_backends.cpu.kernels import blocks, groups
@@ -112,13 +113,7 @@ def _team(host: Host, seconds: float) -> threads.Team:
     return host.team() if seconds > _SHAREABLE_SECONDS else threads.Team()
 
 
-def _share(
-    host: Host,
-    kernel: Callable[..., None],
-    arguments: tuple[object, ...],
-    count: int,
-    seconds: float,
-) -> None:
+def _share(host: Host, kernel: Any, arguments: Arrays, count: int, seconds: float) -> None:
     threads.run_range(kernel, arguments, count, seconds, _team(host, seconds))
 
 

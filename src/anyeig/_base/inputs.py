@@ -123,13 +123,6 @@ def batch_shape(**batches: Shape) -> Shape:
     return tuple(result)
 
 
-def with_rank(xp: Any, x: Array | None, ndim: int) -> Array | None:
-    """Add leading axes of length one, up to `ndim`."""
-    if x is None or x.ndim == ndim:
-        return x
-    return xp.reshape(x, (*[1] * (ndim - x.ndim), *x.shape))
-
-
 def as_direction(backend: Backend, name: str, x: Any, like: Array) -> Array | None:
     """Check a tangent or cotangent, and give it the shape and dtype of `like`."""
     if x is None:

@@ -1,7 +1,7 @@
 """Small operations on stacks of matrices that the array API standard lacks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Arrays, Backend, device
 
@@ -140,3 +140,36 @@ def cholesky_by_columns(xp: Any, b: Array) -> Array:
         column = column / xp.sqrt(select(xp, pivot > 0, pivot, xp.nan))
         columns.append(select(xp, indices(xp, b)[:, None] >= k, column))
     return xp.concat(columns, axis=-1)
+
+
+def with_rank(xp: Any, x: Array | None, ndim: int) -> Array | None:
+    """Add leading axes of length one, up to `ndim`."""
+    if x is None or x.ndim == ndim:
+        return x
+    return xp.reshape(x, (*[1] * (ndim - x.ndim), *x.shape))
+
+
+class ProductRule(NamedTuple):
+    """(x, y) → (x y,). As a rule it runs under `exact_arithmetic` in every pass."""
+
+    def forward(self, backend: Backend, *inputs: Array) -> Arrays:
+        return (inputs[0] @ inputs[1],)
+
+    def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
+        (x, y), (x_dot, y_dot) = inputs, tangents
+        return (total(None if x_dot is None else x_dot @ y, None if y_dot is None else x @ y_dot),)
+
+    def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
+        (x, y), (bar,) = inputs, cotangents
+        if bar is None:
+            return None, None
+        return bar @ adjoint(backend.xp, y), adjoint(backend.xp, x) @ bar
+
+
+def product(backend: Backend, first: Array, *others: Array) -> Array:
+    """Multiply stacks from left to right, outside a rule, at full precision in every pass."""
+    for other in others:
+        rank = max(first.ndim, other.ndim)
+        operands = (with_rank(backend.xp, x, rank) for x in (first, other))
+        (first,) = backend.apply(ProductRule(), *operands)
+    return first

@@ -87,15 +87,7 @@ def eigh(
     >>> anyeig.eigh([[2, 1], [1, 2]]).eigenvalues
     array([1., 3.])
     """
-    problem = pose(
-        a,
-        b,
-        mask=mask,
-        scheme=scheme,
-        on_error=on_error,
-        symmetrize=symmetrize,
-        broadening=broadening,
-    )
+    problem = pose(a, b, mask, scheme, on_error, symmetrize, broadening)
     return EighResult(*decompose(problem, factor))
 
 
@@ -119,9 +111,7 @@ def eigvalsh(
     symmetrize: bool = False,
 ) -> ArrayT:
     """Return the eigenvalues of `eigh`, which describes the parameters, without the vectors."""
-    problem = pose(
-        a, b, mask=mask, scheme=scheme, on_error=on_error, symmetrize=symmetrize, vectors=False
-    )
+    problem = pose(a, b, mask, scheme, on_error, symmetrize, vectors=False)
     return decompose(problem)[0]
 
 

@@ -6,10 +6,9 @@ from typing import Literal
 
 from anyeig._base.backend import Array, ArrayT, Backend, Nested
 from anyeig._base.declaration import declare
-from anyeig._base.inputs import as_operands, batch_shape, check_square, with_rank
-from anyeig._base.matrix import adjoint, may_hold, select
+from anyeig._base.inputs import as_operands, batch_shape, check_square
+from anyeig._base.matrix import adjoint, may_hold, product, select, with_rank
 from anyeig._base.options import Broadening, OnError, Scheme
-from anyeig._base.product import product
 from anyeig._dense.eigh import EighResult, decompose
 from anyeig._dense.metric import Metric
 from anyeig._dense.padding import coupled_rows, fill_padding, real_pairs, zero_padding

@@ -7,8 +7,8 @@ from anyeig._base import errors
 from anyeig._base.backend import Array, Arrays, Backend, backend_of, device
 from anyeig._base.declaration import declare
 from anyeig._base.errors import Status
-from anyeig._base.inputs import as_mask, as_operands, batch_shape, check_square, with_rank
-from anyeig._base.matrix import epsilon
+from anyeig._base.inputs import as_mask, as_operands, batch_shape, check_square
+from anyeig._base.matrix import epsilon, with_rank
 from anyeig._base.options import OnError, Scheme, check_choice
 from anyeig._dense.singular import Subspace, split
 from anyeig._dense.solve import SCHEMES

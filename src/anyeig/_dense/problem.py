@@ -4,18 +4,20 @@ from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Arrays, Backend, Shape
 from anyeig._base.errors import Cause, Status, blank, first_failure, raise_failure
-from anyeig._base.inputs import (
-    as_mask,
-    as_operands,
-    as_parameter,
-    batch_shape,
-    check_square,
+from anyeig._base.inputs import as_mask, as_operands, as_parameter, batch_shape, check_square
+from anyeig._base.matrix import (
+    adjoint,
+    epsilon,
+    hermitian_part,
+    may_hold,
+    noise_of,
+    product,
+    real,
+    select,
     with_rank,
 )
-from anyeig._base.matrix import adjoint, epsilon, hermitian_part, may_hold, noise_of, real, select
 from anyeig._base.options import Broadening, OnError, Scheme, check_choice
 from anyeig._base.planning import planned
-from anyeig._base.product import product
 from anyeig._dense.metric import Metric, refactorize
 from anyeig._dense.padding import place_ghosts, real_pairs, zero_padding
 from anyeig._dense.phase import fix_phase
@@ -120,12 +122,12 @@ class Problem(NamedTuple):
 def pose(
     a: Any,
     b: Any = None,
-    *,
     mask: Any = None,
     scheme: Scheme = "chol",
     on_error: OnError = "raise",
     symmetrize: bool = False,
     broadening: Broadening = "cond",
+    *,
     vectors: bool = True,
     inverts: bool = False,
     names: tuple[str, str] = ("a", "b"),

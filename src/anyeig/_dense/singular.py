@@ -22,9 +22,9 @@ from anyeig._base.matrix import (
     may_hold,
     median,
     pairs,
+    product,
     select,
 )
-from anyeig._base.product import product
 from anyeig._dense.daleckii_krein import FunctionRule
 from anyeig._dense.divided import make_jet
 from anyeig._dense.padding import place_ghosts, real_pairs, zero_padding

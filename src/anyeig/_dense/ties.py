@@ -35,8 +35,8 @@ from anyeig._dense.phase import fix_phase
 
 # How two neighbours are linked: not tied; tied, with a gap that shows; tied, with a gap of noise.
 APART, PARTED, BLURRED = range(3)
-# Which derivative of a matrix is the first to be refused.
-NONE, SECOND, FIRST = range(3)
+# Which derivative of a matrix is the first to be refused; 0 for none.
+SECOND, FIRST = 1, 2
 # The noise of a value is this many times each of its `rounding_errors`.
 INHERENT_MARGIN, SOLVER_MARGIN = 8, 2
 CHAIN_STEPS = 2  # values within this many steps of a neighbour form one group

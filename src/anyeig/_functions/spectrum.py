@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Arrays, Backend
 from anyeig._base.inputs import as_parameter, batch_shape
-from anyeig._base.matrix import adjoint, conj, indices, real, select, total
-from anyeig._base.product import product
+from anyeig._base.matrix import adjoint, conj, indices, product, real, select, total
 from anyeig._dense.daleckii_krein import FunctionRule
 from anyeig._dense.divided import make_jet, rows_of, times_w
 from anyeig._dense.padding import real_pairs, zero_ghosts

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from anyeig._base.backend import Array, ArrayT, Backend, Nested, device
+from anyeig._base.declaration import call_in_double
 from anyeig._base.errors import Cause, LinAlgError, check_room, own_index
-from anyeig._base.integers import call_in_double
 from anyeig._base.matrix import epsilon, real
 from anyeig._base.options import OnError, check_choice, whole_number
 from anyeig._krylov.columns import entry_size

@@ -12,6 +12,7 @@ from anyeig.extend import broadening, divided
 from anyeig_backends.cpu.kernels import simd, ties
 from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
 from anyeig_backends.cpu.kernels.groups import (
+    Piece,
     aim_ahead,
     begin_group,
     clear_padding,
@@ -99,21 +100,12 @@ def store_weighted(
 
 
 @kernel
-def assemble_groups(
-    start: int,
-    stop: int,
-    memory: Any,
-    integers: Any,
-    schedule: Any,
-    sizes: Any,
-    v: Any,
-    values: Any,
-    out: Any,
-) -> None:
+def assemble_groups(piece: Piece, v: Any, values: Any, out: Any) -> None:
     """See `anyeig._base.matrix.assemble`."""
+    start, stop, memory, integers, _, _ = piece
     width = lane_count(as_grid(memory, 0))
     for first in range(start, stop, width):
-        lines, n, _, _ = begin_group(first, stop, memory, integers, schedule, sizes, v.shape[1])
+        lines, n, _, _ = begin_group(first, piece, v.shape[1])
         reals, u, x, y, _ = layout(lines, n)
         aim_ahead(integers, 0, v, first + width, u)
         aim_ahead(integers, 1, out, first, u)
@@ -124,12 +116,7 @@ def assemble_groups(
 
 @kernel
 def gradients_groups(
-    start: int,
-    stop: int,
-    memory: Any,
-    integers: Any,
-    schedule: Any,
-    sizes: Any,
+    piece: Piece,
     v: Any,
     w: Any,
     jet: Any,
@@ -140,9 +127,10 @@ def gradients_groups(
     value_bar: Any,
 ) -> None:
     """See `anyeig._dense.daleckii_krein.gradients`."""
+    start, stop, memory, integers, _, _ = piece
     width = lane_count(as_grid(memory, 0))
     for first in range(start, stop, width):
-        lines, n, _, _ = begin_group(first, stop, memory, integers, schedule, sizes, v.shape[1])
+        lines, n, _, _ = begin_group(first, piece, v.shape[1])
         reals, u, g, x, y = layout(lines, n)
         aim_ahead(integers, 0, v, first + width, u)
         aim_ahead(integers, 1, c, first + width, u)
@@ -191,12 +179,7 @@ def infinity_norm(x: Grid, n: int) -> Lanes:
 
 @kernel
 def part_groups(
-    start: int,
-    stop: int,
-    memory: Any,
-    integers: Any,
-    schedule: Any,
-    sizes: Any,
+    piece: Piece,
     v: Any,
     w: Any,
     a: Any,
@@ -208,10 +191,9 @@ def part_groups(
     links: Any,
 ) -> None:
     """See `anyeig._dense.ties.part_ties`. `direction` is a stack of one line."""
+    start, stop, memory, integers, _, _ = piece
     for first in range(start, stop, lane_count(as_grid(memory, 0))):
-        lines, n, smallest, own = begin_group(
-            first, stop, memory, integers, schedule, sizes, v.shape[1]
-        )
+        lines, n, smallest, own = begin_group(first, piece, v.shape[1])
         reals, u, g, y, x = layout(lines, n)
         values, noise, found = reals[ties.VALUES], reals[ties.NOISE], reals[ties.SUMS]
         # A load spills into the next row, so they go from the first row to the last.
@@ -240,12 +222,7 @@ def part_groups(
 
 @kernel
 def pull_back_groups(
-    start: int,
-    stop: int,
-    memory: Any,
-    integers: Any,
-    schedule: Any,
-    sizes: Any,
+    piece: Piece,
     v: Any,
     w: Any,
     a: Any,
@@ -264,11 +241,10 @@ def pull_back_groups(
 
     `flagged` gets a 1 for each matrix that needs the portable code or, under a factor, a warning.
     """
+    start, stop, memory, integers, _, sizes = piece
     lanes = lane_count(as_grid(memory, 0))
     for first in range(start, stop, lanes):
-        lines, n, smallest, own = begin_group(
-            first, stop, memory, integers, schedule, sizes, v.shape[1]
-        )
+        lines, n, smallest, own = begin_group(first, piece, v.shape[1])
         reals, u, g, x, y = layout(lines, n)
         values, weights, scale, flag, pull = reals[0], reals[1], reals[2], reals[3], reals[4]
         if not len(sizes):

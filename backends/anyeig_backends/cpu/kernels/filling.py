@@ -8,7 +8,7 @@ from typing import Any
 
 from anyeig_backends.cpu.kernels.compiler import kernel, step
 from anyeig_backends.cpu.kernels.derivatives import layout, store_weighted
-from anyeig_backends.cpu.kernels.groups import aim_ahead, begin_group, load
+from anyeig_backends.cpu.kernels.groups import Piece, aim_ahead, begin_group, load
 from anyeig_backends.cpu.kernels.simd import as_grid, lane_count
 
 FILLED, DOUBTFUL, IMPOSSIBLE = range(3)
@@ -150,12 +150,7 @@ def fill(
 
 @kernel
 def fill_groups(
-    start: int,
-    stop: int,
-    memory: Any,
-    integers: Any,
-    schedule: Any,
-    sizes: Any,
+    piece: Piece,
     v: Any,
     w: Any,
     counts: Any,
@@ -163,15 +158,12 @@ def fill_groups(
     is_count: bool,
     kt: Any,
     full: float,
-    least: float,
-    most: float,
-    density: Any,
-    weighted: Any,
-    sums: Any,
-    occupations: Any,
-    flags: Any,
+    widths: tuple[float, float],
+    outputs: tuple[Any, ...],
 ) -> None:
     """See `fill_levels`. `sums` gets the band energies, the entropies and the Fermi levels."""
+    start, stop, memory, integers, _, _ = piece
+    (least, most), (density, weighted, sums, occupations, flags) = widths, outputs
     width = lane_count(as_grid(memory, 0))
     for first in range(start, stop, width):
         for i in range(first, min(first + width, stop)):
@@ -189,7 +181,7 @@ def fill_groups(
                 out[k] = out[k] * full if k < count else 0.0
                 energy += out[k] * values[k]
             sums[0, i], sums[1, i], sums[2, i] = energy, entropy * full, level
-        lines, n, _, _ = begin_group(first, stop, memory, integers, schedule, sizes, v.shape[1])
+        lines, n, _, _ = begin_group(first, piece, v.shape[1])
         reals, u, x, y, _ = layout(lines, n)
         aim_ahead(integers, 0, v, first + width, u)
         aim_ahead(integers, 1, density, first, u)

@@ -1,7 +1,7 @@
 """Move a group of matrices, one for each lane, between arrays and scratch memory.
 
-A kernel on groups takes (start, stop, memory, integers, schedule, sizes) first. With padding, which
-is trailing, `schedule` lists the matrices in order of descending `sizes`; without, both are empty.
+A kernel on groups first takes its `Piece`: (start, stop, memory, integers, schedule, sizes). With
+trailing padding, `schedule` lists the matrices in order of descending `sizes`; else both are empty.
 """
 
 import functools
@@ -28,6 +28,7 @@ from anyeig_backends.cpu.kernels.simd import (
     where,
 )
 
+Piece = tuple[int, int, Any, Any, Any, Any]
 MEMBERS, STARTS, SPANS, AHEAD, PICKED, PICKED_SIZES = range(6)  # the rows of `integers`
 _SPILL = 8  # vectors that `gather` may touch past the end of a row
 _LARGEST_FETCH = 2**18  # bytes: a quarter of a second-level cache
@@ -62,10 +63,9 @@ def workspace(dtype: np.dtype[Any], n: int, rows: int, lanes: int) -> tuple[Any,
 
 
 @step
-def begin_group(
-    first: int, stop: int, memory: Any, integers: Any, schedule: Any, sizes: Any, order: int
-) -> tuple[Grid, int, int, Lanes]:
+def begin_group(first: int, piece: Piece, order: int) -> tuple[Grid, int, int, Lanes]:
     """List the members. Return the scratch rows, and the largest, the smallest and each size."""
+    _, stop, memory, integers, schedule, sizes = piece
     n = max(sizes[first], 1) if len(sizes) else order
     lines, members = as_grid(memory, row_length(n)), integers[MEMBERS]
     own = as_real(lines[0])

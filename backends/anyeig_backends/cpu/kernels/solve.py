@@ -20,6 +20,7 @@ from anyeig_backends.cpu.kernels.groups import (
     PICKED,
     PICKED_SIZES,
     STARTS,
+    Piece,
     aim_ahead,
     begin_group,
     clear_padding,
@@ -187,10 +188,9 @@ def solve_graded(
     """Solve the picked standard problems again. They fill groups of their own, so that a rare one
     does not slow its neighbours."""
     members, width = integers[MEMBERS], lane_count(as_grid(memory, 0))
+    piece = 0, count, memory, integers, integers[PICKED], integers[PICKED_SIZES]
     for first in range(0, count, width):
-        lines, n, smallest, own = begin_group(
-            first, count, memory, integers, integers[PICKED], integers[PICKED_SIZES], w.shape[1]
-        )
+        lines, n, smallest, own = begin_group(first, piece, w.shape[1])
         d, e, c = as_real(lines[0]), as_real(lines[1]), rows_from(lines, _LINES)
         z = rows_from(c, n)
         load(c, a, integers, n, n)
@@ -213,21 +213,12 @@ def solve_graded(
 
 @kernel
 def solve_groups(
-    start: int,
-    stop: int,
-    memory: Any,
-    integers: Any,
-    schedule: Any,
-    sizes: Any,
+    piece: Piece,
     a: Any,
     b: Any,
     metric: Any,
     kind: int,
-    noise: float,
-    singular_limit: float,
-    growth_limit: float,
-    grading_limit: float,
-    spread_limit: float,
+    limits: tuple[float, ...],
     w: Any,
     v: Any,
     flags: Any,
@@ -236,13 +227,13 @@ def solve_groups(
 
     `metric` is b or its inverse factor, as `kind` says.
     """
+    start, stop, memory, integers, _, sizes = piece
+    noise, singular_limit, growth_limit, grading_limit, spread_limit = limits[:5]
     members, width, vectors = integers[MEMBERS], lane_count(as_grid(memory, 0)), v.size > 0
     norm = condition = full_like(as_real(as_grid(memory, 0))[0, 0], 0.0)
     balance, picked = norm + 1.0, np.int64(0)
     for first in range(start, stop, width):
-        lines, n, smallest, own = begin_group(
-            first, stop, memory, integers, schedule, sizes, w.shape[1]
-        )
+        lines, n, smallest, own = begin_group(first, piece, w.shape[1])
         d, e, ranks = as_real(lines[0]), as_real(lines[1]), as_real(lines[2])
         log, c = as_real(rows_from(lines, 6)), rows_from(lines, _LINES)
         z, basis = rows_from(c, n), rows_from(c, 2 * n)
