@@ -233,7 +233,7 @@ def host(request, monkeypatch):
     """NumPy's backend, sharing even small jobs among some threads."""
     pytest.importorskip("numba")
     monkeypatch.setattr(default_backend(), "team", lambda: Team(request.param))
-    monkeypatch.setattr("anyeig_backends.sparse.host._SHAREABLE_SECONDS", 0)
+    monkeypatch.setattr("anyeig_backends.sparse.fused._SHAREABLE_SECONDS", 0)
     return default_backend()
 
 

@@ -61,7 +61,7 @@ def sparse_product(backend: Backend, matrix: Coordinates) -> Callable[[Array], A
         return library.differentiable_product(matrix)
     compressed = library.compress(matrix)
     if matrix.values.shape[0] >= _LEAST_SPARSE_ENTRIES and _suits_kernel(backend, matrix.values):
-        from anyeig_backends.sparse.host import SparseProduct
+        from anyeig_backends.sparse.fused import SparseProduct
 
         return SparseProduct(backend, compressed.__matmul__, *library.csr_arrays(compressed))
     return compressed.__matmul__
@@ -69,7 +69,7 @@ def sparse_product(backend: Backend, matrix: Coordinates) -> Callable[[Array], A
 
 def dense_product(backend: Backend, matrix: Array, is_hermitian: bool) -> Callable[[Array], Array]:
     if matrix.shape[-1] >= _LEAST_DENSE_ORDER and _suits_kernel(backend, matrix):
-        from anyeig_backends.sparse.host import DenseProduct
+        from anyeig_backends.sparse.fused import DenseProduct
 
         return DenseProduct(backend, matrix, is_hermitian)
     return lambda x: matrix @ x

@@ -469,10 +469,10 @@ class LastDerivative(NamedTuple):
         return (inputs[0] * 1,)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:
-        if tangents[0] is None:
+        (_, refused), (x_dot, *_) = inputs, tangents
+        if x_dot is None:
             return (None,)
-        refused = (inputs[1] != 0) & (tangents[0] != 0)
-        return (refuse(backend, tangents[0], refused, "second", self.raises),)
+        return (refuse(backend, x_dot, (refused != 0) & (x_dot != 0), "second", self.raises),)
 
     def vjp(self, backend: Backend, inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
         return *self.jvp(backend, inputs, outputs, cotangents), None
