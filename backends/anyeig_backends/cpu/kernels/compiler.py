@@ -15,7 +15,7 @@ from anyeig.extend import broadening, divided, phase, ties
 
 # The kernels, and the modules of the core whose formulas and constants they compile.
 SOURCES = (
-    *sorted(Path(__file__).parent.glob("*.py")),
+    *sorted(Path(__file__).parent.rglob("*.py")),
     *(Path(str(module.__file__)) for module in (broadening, divided, phase, ties)),
 )
 # numba watches only a kernel's own file, and not those of its steps.

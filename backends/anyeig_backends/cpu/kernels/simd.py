@@ -1,14 +1,16 @@
 """The vector type that kernels are written in, its views, and all of the LLVM code behind them.
 
 `Lanes` holds several real or complex numbers: one from each of several matrices, or neighbours
-`read` from a plain array. Python numbers broadcast against it, and x * y + z is fused.
+`read` from a plain array. Python numbers and lanes of width 1 broadcast, and x * y + z is fused.
 
 A `Line` views scratch memory as a vector of lanes, and a `Grid` as a matrix. A strip is a few rows
 of a grid that move together: it is a `Line` too, and its elements are `Lanes` of that depth, which
 broadcast against those of depth one.
 """
 
+import itertools
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +28,10 @@ HAS_AVX512 = "+avx512f" in _FEATURES
 # Two registers of AVX-512 or AVX2, or four of NEON: independent chains hide the latency of the
 # QL recurrence, and a strip still fits the register file. Tiny matrices take twice as many.
 VECTOR_BYTES = 128 if HAS_AVX512 else 64
+
+# For one matrix: the bytes of a register, and how many rows of two registers make a tile of a
+# product, which is half of the register file. A pair of NEON's registers counts as one of AVX2's.
+REGISTER_BYTES, TILE_ROWS = VECTOR_BYTES // 2, 8 if HAS_AVX512 else 4
 
 _I1, _I32, _I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 Rows = list[list[Any]]  # LLVM vectors: for each row of a strip, the real and any imaginary part
@@ -52,6 +58,10 @@ class _Vectors(types.Type):
     @property
     def scalar(self) -> Any:
         return ir.FloatType() if self.bits == 32 else ir.DoubleType()
+
+    @property
+    def align(self) -> int:
+        return min(self.bits * self.width // 8, 64)
 
     @property
     def vector(self) -> Any:
@@ -145,6 +155,8 @@ class _Code:
             precision = getattr(types, f"float{self.like.bits}")
             return [[self.splat(self.context.cast(self.ir, value, t, precision))]] * depth
         flat = self.fields(value)
+        if t.width < self.like.width:
+            flat = [self.shuffle(x, x, [0] * self.like.width) for x in flat]
         return [flat[i : i + t.parts] for i in range(0, len(flat), t.parts)] * (depth // t.depth)
 
     def pack(self, t: Lanes, rows: Rows) -> Any:
@@ -174,7 +186,8 @@ def _define(
                 return None if kind is None else signature(kind, *args)
 
         def lower(context: Any, builder: Any, sig: Any, values: Any) -> Any:
-            like = next((t for t in (*sig.args, sig.return_type) if isinstance(t, _Vectors)), None)
+            kinds = [t for t in (*sig.args, sig.return_type) if isinstance(t, _Vectors)]
+            like = max(kinds, key=lambda t: t.width, default=None)
             value = emit(_Code(context, builder, like), sig, *values)
             return context.get_dummy_value() if value is None else value
 
@@ -198,9 +211,7 @@ def _joined(*args: Any) -> Lanes | None:
     lanes = [t for t in args if isinstance(t, Lanes)]
     if not lanes:
         return None
-    return Lanes(
-        lanes[0].bits, lanes[0].width, max(t.parts for t in lanes), max(t.depth for t in lanes)
-    )
+    return Lanes(*map(max, zip(*((t.bits, t.width, t.parts, t.depth) for t in lanes), strict=True)))
 
 
 def _real(*args: Any) -> Lanes | None:
@@ -242,6 +253,19 @@ def _multiply(code: _Code, x: list[Any], y: list[Any]) -> list[Any]:
         code.sub(code.mul(x[0], y[0]), code.mul(x[1], y[1])),
         code.add(code.mul(x[0], y[1]), code.mul(x[1], y[0])),
     ]
+
+
+@_define(lambda x, y, total: total)
+def add_product(code: _Code, sig: Any, *values: Any) -> Any:
+    """Return x·y + total in fused steps only. A total of depth one takes the sum over a strip."""
+    depth = max(getattr(t, "depth", 1) for t in sig.args)
+    xs, ys = (code.unpack(t, x, depth) for t, x in zip(sig.args[:2], values, strict=False))
+    totals = [list(row) for row in code.unpack(sig.return_type, values[2], sig.return_type.depth)]
+    for row, (x, y) in enumerate(zip(xs, ys, strict=True)):
+        total = totals[row % len(totals)]
+        for (i, p), (j, q) in itertools.product(enumerate(x), enumerate(y)):
+            total[i ^ j] = (code.sub if i & j else code.add)(total[i ^ j], code.mul(p, q))
+    return code.pack(sig.return_type, totals)
 
 
 @_elementwise(operator.truediv, arity=2)
@@ -306,26 +330,39 @@ def sqrt(code: _Code, x: list[Any]) -> list[Any]:
     return [code.math("sqrt", *x)]
 
 
+def _estimate(code: _Code, name: str, x: Any) -> Any:
+    count, kind = (16, "ps") if code.like.bits == 32 else (8, "pd")
+    parts = [code.shuffle(x, x, range(i, i + count)) for i in range(0, code.like.width, count)]
+    name, every = f"llvm.x86.avx512.{name}.{kind}.512", ir.IntType(count)(-1)
+    return code.concat([code.call(name, part.type, part, part, every) for part in parts])
+
+
 @_elementwise()
 def inverse_sqrt(code: _Code, x: list[Any]) -> list[Any]:
     """Return 1/sqrt(x) for normal positive x, to within two ulps."""
-    if not HAS_AVX512:  # the root and the quotient overlap
+    if not HAS_AVX512 or code.like.width == 1:  # the root and the quotient overlap
         return [code.mul(code.math("sqrt", *x), code.ir.fdiv(code.constant(1.0), *x))]
     # The divider is the bottleneck of a QL sweep. Refine the 14-bit estimate y by the series
     # of y/sqrt(1 − h), where h = 1 − x y².
-    count, kind = (16, "ps") if code.like.bits == 32 else (8, "pd")
-    estimates = []
-    for start in range(0, code.like.width, count):
-        part = code.shuffle(x[0], x[0], range(start, start + count))
-        name = f"llvm.x86.avx512.rsqrt14.{kind}.512"
-        estimates.append(code.call(name, part.type, part, part, ir.IntType(count)(-1)))
-    y = code.concat(estimates)
+    y = _estimate(code, "rsqrt14", *x)
     h = code.sub(code.constant(1.0), code.mul(code.mul(x[0], y), y))
     series = code.constant(1 / 2)
     if code.like.bits == 64:
         tail = code.add(code.constant(3 / 8), code.mul(h, code.constant(5 / 16)))
         series = code.add(series, code.mul(h, tail))
     return [code.add(y, code.mul(code.mul(y, h), series))]
+
+
+@_elementwise()
+def reciprocal(code: _Code, x: list[Any]) -> list[Any]:
+    """Return 1/x for normal x, to within an ulp."""
+    if not HAS_AVX512:
+        return [code.ir.fdiv(code.constant(1.0), *x)]
+    y = _estimate(code, "rcp14", *x)
+    series = h = code.sub(code.constant(1.0), code.mul(x[0], y))
+    for _ in range(2 if code.like.bits == 64 else 0):  # y (1 + h + h² + h³)
+        series = code.add(h, code.mul(h, series))
+    return [code.add(y, code.mul(y, series))]
 
 
 @_elementwise()
@@ -469,12 +506,22 @@ def rows_from(code: _Code, sig: Any, grid: Any, top: Any) -> Any:
     return code.record(sig.return_type, [_step(code, start, top, down), down, across])
 
 
-@_define(lambda t, *_: Line(t.bits, t.width, t.parts, t.strip_depth, t.conjugated))
-def strip(code: _Code, sig: Any, grid: Any, top: Any, end: Any) -> Any:
-    """Return the rows from `top` on. Past `end` the last row repeats, which does no harm."""
+def _strip_type(t: Any, *others: Any) -> Line | None:
+    if len(others) < 3:
+        return Line(t.bits, t.width, t.parts, t.strip_depth, t.conjugated)
+    depth = getattr(others[2], "literal_value", None)
+    return depth and Line(t.bits, t.width, t.parts, depth // t.parts, t.conjugated)
+
+
+@_define(_strip_type)
+def strip(code: _Code, sig: Any, grid: Any, top: Any, end: Any, *_: Any) -> Any:
+    """Return the rows from `top` on. Past `end` the last row repeats, which does no harm.
+
+    A fourth argument is a constant: the number of real rows, or twice that of complex ones.
+    """
     start, down, across = code.fields(grid)
     last = code.ir.sub(end, _I64(1))
-    rows = [code.ir.add(top, _I64(i)) for i in range(code.like.strip_depth)]
+    rows = [code.ir.add(top, _I64(i)) for i in range(sig.return_type.depth)]
     rows = [code.ir.select(code.ir.icmp_signed("<", row, last), row, last) for row in rows]
     return code.record(sig.return_type, [*(_step(code, start, r, down) for r in rows), across])
 
@@ -504,7 +551,9 @@ def _load(code: _Code, sig: Any, view: Any, index: Any) -> Any:
     if isinstance(sig.return_type, Line):
         start, down, across = code.fields(view)
         return code.record(sig.return_type, [_step(code, start, index, down), across])
-    rows = [[code.ir.load(p, align=64) for p in row] for row in _addresses(code, t, view, index)]
+    rows = [
+        [code.ir.load(p, align=t.align) for p in row] for row in _addresses(code, t, view, index)
+    ]
     return code.pack(sig.return_type, [code.conjugate(r) if t.conjugated else r for r in rows])
 
 
@@ -515,7 +564,7 @@ def _store(code: _Code, sig: Any, view: Any, index: Any, value: Any) -> None:
     for addresses, row in zip(_addresses(code, t, view, index), rows, strict=True):
         row = code.widen(code.conjugate(row) if t.conjugated else row, t.parts)
         for address, part in zip(addresses, row, strict=True):
-            code.ir.store(part, address, align=64)
+            code.ir.store(part, address, align=t.align)
 
 
 def _lane_address(code: _Code, t: Any, line: Any, index: Any, lane: Any) -> Any:
@@ -560,6 +609,8 @@ def part_count(code: _Code, sig: Any, _: Any) -> Any:
 def at(code: _Code, sig: Any, array: Any, *index: Any) -> Any:
     """Return a pointer to array[index]. The index is neither checked nor wrapped around."""
     t, *kinds = sig.args
+    if isinstance(t, types.CPointer):
+        return code.ir.gep(array, index)
     index = tuple(
         code.context.cast(code.ir, i, kind, types.intp)
         for i, kind in zip(index, kinds, strict=True)
@@ -592,6 +643,129 @@ def write(code: _Code, sig: Any, pointer: Any, value: Any) -> None:
     """Undo `read`."""
     (vector,) = code.fields(value)
     code.ir.store(vector, code.ir.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+# One matrix, whose rows lie along the lanes
+
+
+def _real_type(memory: Any) -> Any:
+    return getattr(memory.dtype, "underlying_float", memory.dtype)
+
+
+@_define(lambda memory, _: types.CPointer(_real_type(memory)))
+def numbers(code: _Code, sig: Any, memory: Any, offset: Any) -> Any:
+    """Point `offset` real numbers past the first cache line that begins in scratch memory."""
+    address = code.ir.ptrtoint(_data(code, sig.args[0], memory), _I64)
+    aligned = code.ir.and_(code.ir.add(address, _I64(63)), _I64(-64))
+    pointer = code.ir.inttoptr(aligned, code.context.get_value_type(sig.return_type))
+    return code.ir.gep(pointer, [offset])
+
+
+@_define(lambda _: types.CPointer(types.int32))
+def as_integers(code: _Code, sig: Any, pointer: Any) -> Any:
+    return code.ir.bitcast(pointer, _I32.as_pointer())
+
+
+def _view_type(memory: Any, _: Any, __: Any, size: Any) -> Grid | None:
+    bits, _, parts = _layout(memory)
+    size = getattr(size, "literal_value", None)
+    return None if size is None else Grid(bits, max(8 * size // bits, 1), parts)
+
+
+@_define(_view_type)
+def view(code: _Code, sig: Any, memory: Any, offset: Any, stride: Any, size: Any) -> Any:
+    """View rows of vectors of a constant `size` in bytes, or of plain numbers if that is 0.
+
+    `offset` is that of `numbers`. The rows are `stride` real numbers apart.
+    """
+    t = sig.return_type
+    start = numbers(
+        code, signature(types.CPointer(_real_type(sig.args[0])), *sig.args), memory, offset
+    )
+    down = code.ir.udiv(stride, _I64(t.width))
+    return code.record(t, [code.ir.bitcast(start, t.vector.as_pointer()), down, _I64(t.parts)])
+
+
+@_define(lambda stack, _: Grid(_layout(stack)[0], 1, _layout(stack)[2]))
+def member(code: _Code, sig: Any, stack: Any, index: Any) -> Any:
+    """View one matrix of an aligned stack of any strides. A stack of one serves every index."""
+    t, array = sig.return_type, code.context.make_array(sig.args[0])(code.context, code.ir, stack)
+    jump, *strides = (code.ir.ashr(x, _I64(t.bits // 32 + 1)) for x in code.fields(array.strides))
+    is_shared = code.ir.icmp_signed("==", code.fields(array.shape)[0], _I64(1))
+    start = code.ir.bitcast(array.data, t.vector.as_pointer())
+    start = _step(code, start, code.ir.select(is_shared, _I64(0), index), jump)
+    return code.record(t, [start, *strides])
+
+
+@_define(lambda t, rows: _strip_type(t, None, None, rows))
+def stagger(code: _Code, sig: Any, line: Any, _: Any) -> Any:
+    """Return a strip whose rows are the line, shifted by one more entry each."""
+    start, across = code.fields(line)
+    start = code.ir.bitcast(start, code.like.scalar.as_pointer())
+    shifted = (code.ir.gep(start, [_I64(i)]) for i in range(sig.return_type.depth))
+    pointers = (code.ir.bitcast(x, code.like.vector.as_pointer()) for x in shifted)
+    return code.record(sig.return_type, [*pointers, across])
+
+
+def _entry_addresses(code: _Code, t: Any, line: Any, index: Any) -> Rows:
+    """Count entries along the lanes. A complex vector is its real parts, then its imaginary ones."""
+    if t.width == 1:
+        return _addresses(code, t, line, index)
+    if t.parts == 2:
+        index = code.ir.add(index, code.ir.and_(index, _I64(-t.width)))
+    one = ir.VectorType(t.scalar, 1).as_pointer()
+    starts = [code.ir.gep(code.ir.bitcast(x, one), [index]) for x in code.fields(line)[:-1]]
+    return [[code.ir.gep(x, [_I64(part * t.width)]) for part in range(t.parts)] for x in starts]
+
+
+@_define(lambda t, _: Lanes(t.bits, 1, t.parts, t.depth))
+def entry(code: _Code, sig: Any, line: Any, index: Any) -> Any:
+    """Read one number from each row of a line or a strip."""
+    t, addresses = sig.args[0], _entry_addresses(code, sig.args[0], line, index)
+    rows = [[code.ir.load(p, align=t.bits // 8) for p in row] for row in addresses]
+    return code.pack(sig.return_type, [code.conjugate(r) if t.conjugated else r for r in rows])
+
+
+@_define(lambda *_: types.none)
+def set_entry(code: _Code, sig: Any, line: Any, index: Any, value: Any) -> None:
+    t, code.like = sig.args[0], Lanes(sig.args[0].bits, 1)
+    rows = code.unpack(sig.args[2], value, t.depth)
+    for addresses, row in zip(_entry_addresses(code, t, line, index), rows, strict=True):
+        for address, part in zip(addresses, code.widen(row, t.parts), strict=True):
+            code.ir.store(part, address, align=t.bits // 8)
+
+
+@_define(lambda t: Lanes(t.bits, t.width))
+def lane_numbers(code: _Code, sig: Any, _: Any) -> Any:
+    """Return 0, 1, 2, …"""
+    return code.pack(
+        sig.return_type, [[code.like.vector([float(i) for i in range(code.like.width)])]]
+    )
+
+
+def _fold(code: _Code, combine: Callable[..., Any], vectors: list[Any], count: int) -> list[Any]:
+    """Combine neighbouring lanes, until `count` are left of all the vectors."""
+    while len(vectors) * (width := vectors[0].type.count) > count:
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        end = 2 * width if len(vectors) > 1 else width
+        vectors = [combine(*(code.shuffle(*xy, range(i, end, 2)) for i in (0, 1))) for xy in pairs]
+    return [code.shuffle(x, x, [i]) for x in vectors for i in range(x.type.count)]
+
+
+@_define(lambda t: Lanes(t.bits, 1, t.parts, t.depth))
+def lane_sum(code: _Code, sig: Any, x: Any) -> Any:
+    """Add up the lanes of each row."""
+    return code.record(sig.return_type, _fold(code, code.add, code.fields(x), len(x.type)))
+
+
+@_define(lambda t: getattr(types, f"float{t.bits}"))
+def largest(code: _Code, sig: Any, x: Any) -> Any:
+    """Return the largest of all the real numbers, as a Python float. NaN counts as largest."""
+
+    def larger(x: Any, y: Any) -> Any:
+        return code.ir.select(code.ir.fcmp_unordered("uno", x, x), x, code.larger(x, y))
+
+    return code.ir.extract_element(*_fold(code, larger, code.fields(x), 1), _I32(0))
 
 
 # Moving rows between arrays and lanes
@@ -695,13 +869,22 @@ def prefetch(code: _Code, sig: Any, _: Any, address: Any) -> None:
     code.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
 
 
-@_define(lambda *_: types.none)
-def call_fortran(code: _Code, sig: Any, _: Any, address: Any, arrays: Any) -> None:
-    """Call the routine at an address, with a pointer to the start of each array of a tuple."""
-    members = zip(sig.args[2], cgutils.unpack_tuple(code.ir, arrays), strict=True)
-    pointers = [_data(code, t, array) for t, array in members]
-    routine = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in pointers])
-    code.ir.call(code.ir.inttoptr(address, routine.as_pointer()), pointers)
+@_define(lambda *_: types.int32)
+def raise_to(code: _Code, sig: Any, counter: Any, value: Any) -> Any:
+    """Raise a counter that threads share to at least `value`, and return what it held."""
+    return code.ir.atomic_rmw("max", counter, code.ir.trunc(value, _I32), "acq_rel")
+
+
+@_define(lambda _: types.int32)
+def observe(code: _Code, sig: Any, counter: Any) -> Any:
+    """Read such a counter, and so see all that was written before it was raised."""
+    return code.ir.load_atomic(counter, "acquire", 4)
+
+
+@_define(lambda: types.none)
+def give_way(code: _Code, sig: Any) -> None:
+    """Let another thread have this core."""
+    code.call("sched_yield" if os.name == "posix" else "SwitchToThread", _I32)
 
 
 @_define(lambda *_: types.boolean)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anyeig_backends.cpu.kernels.compiler import kernel, step
+from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
 from anyeig_backends.cpu.kernels.graded import (
     LARGEST_BY_JACOBI,
     has_small_row,
@@ -84,20 +84,42 @@ def scratch_rows(n: int, generalised: bool) -> int:
     return _LINES + (3 if generalised else 2) * n
 
 
+@inline
+def take_mean(x: Lanes, mirrored: Lanes, size: Lanes, asymmetry: Lanes, poison: Lanes) -> Any:
+    """Return an entry of the Hermitian part, and the three running measures that include it."""
+    skew = conj(mirrored) - x
+    mean = x + skew * 0.5
+    return mean, maximum(abs(mean), size), maximum(abs(skew), asymmetry), poison + skew * 0.0
+
+
+@inline
+def is_asymmetric(size: Lanes, asymmetry: Lanes, noise: float) -> Mask:
+    return asymmetry * 2.0 > size * noise
+
+
 @step
 def symmetrize(x: Grid, n: int, noise: float) -> tuple[Lanes, Mask]:
     """Take the Hermitian part. Return its largest entry (NaN unless all are finite), and the
     lanes that were further from it than rounding noise."""
-    size = full_like(real(x[0, 0]), 0.0)
-    asymmetry, poison = size, full_like(x[0, 0], 0.0)
+    size = asymmetry = full_like(real(x[0, 0]), 0.0)
+    poison = full_like(x[0, 0], 0.0)
     for i in range(n):
         for j in range(i + 1):
-            skew = conj(x[j, i]) - x[i, j]
-            mean = x[i, j] + skew * 0.5
+            mean, size, asymmetry, poison = take_mean(x[i, j], x[j, i], size, asymmetry, poison)
             x[i, j], x[j, i] = mean, conj(mean)
-            size, asymmetry = maximum(abs(mean), size), maximum(abs(skew), asymmetry)
-            poison += skew * 0.0
-    return size + abs_squared(poison), asymmetry * 2.0 > size * noise
+    return size + abs_squared(poison), is_asymmetric(size, asymmetry, noise)
+
+
+@inline
+def has_grown(condition: Lanes, radius: Lanes, a_size: Lanes, b_size: Lanes, limit: float) -> Mask:
+    """Tell where the reduction by b, or a spectrum far wider than ‖A‖/‖B‖, swamps the low pairs."""
+    return (condition > limit) | (radius * (1 / limit) * b_size > a_size)
+
+
+@inline
+def unit_of(size: Lanes) -> Lanes:
+    """Return the power of two by which to divide a matrix whose largest entry is `size`."""
+    return power_of_two(maximum(size * 0.5, smallest_normal(size)))
 
 
 @step
@@ -143,7 +165,7 @@ def to_unit_metric(a: Grid, weights: Line, n: int, sizes: Lanes) -> None:
 @step
 def normalize(x: Grid, n: int, size: Lanes) -> Lanes:
     """Scale the lower triangle exactly, to the working size. Return its former unit."""
-    unit = power_of_two(maximum(size * 0.5, smallest_normal(x)))
+    unit = unit_of(size)
     inverse = 1.0 / unit
     for i in range(n):
         for j in range(i + 1):
@@ -283,7 +305,7 @@ def solve_groups(
             d[i] = (d[i] * (1 / _WORKING_SIZE)) * unit
             radius = maximum(abs(d[i]), radius)
             unsolved |= ~(d[i] * 0.0 == 0.0)
-        inexact = (condition > growth_limit) | (radius * (1 / growth_limit) * norm > a_size)
+        inexact = has_grown(condition, radius, a_size, norm, growth_limit)
         if vectors:
             if metric is not None:
                 shape = FULL if kind == FULL_BASIS else LOWER

@@ -37,24 +37,34 @@ from anyeig_backends.cpu.kernels.simd import (
 # Rotations wait in a log for this many sweeps, and then pass over each strip of the vectors
 # while it is in the first-level cache.
 LOGGED_SWEEPS = 8
-_SWEEPS_PER_VALUE = 30  # LAPACK's limit
+SWEEPS_PER_VALUE = 30  # LAPACK's limit
 
 
-@step
-def make_reflector(row: Line, k: int, negligible: Lanes) -> tuple[Lanes, Lanes]:
-    """Overwrite row[:k] by u, and return (τ, β): (I − τ u uᴴ)ᴴ maps its conjugate to β e_{k−1}."""
-    alpha = conj(row[k - 1])
-    rest = abs_squared(imag(alpha))
-    for j in range(k - 1):
-        rest += abs_squared(row[j])
+@inline
+def householder(alpha: Lanes, rest: Lanes, negligible: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """Return (s, τ, β) for a vector x that ends in α, and whose other entries' squares sum to `rest`.
+
+    With u = (s·x₀, s·x₁, …, 1), (I − τ u uᴴ)ᴴ maps x to the real β times its last unit vector.
+    """
+    rest += abs_squared(imag(alpha))
     needed = rest > negligible * negligible
     beta = -sign(real(alpha)) * sqrt(rest + abs_squared(real(alpha)))
     shifted = alpha - beta
     factor = where(needed, conj(shifted) / abs_squared(shifted), 0.0)
+    return factor, where(needed, -shifted / beta, 0.0), where(needed, beta, real(alpha))
+
+
+@step
+def make_reflector(row: Line, k: int, negligible: Lanes) -> tuple[Lanes, Lanes]:
+    """Overwrite row[:k] by the u of its conjugate, and return (τ, β)."""
+    rest = full_like(negligible, 0.0)
+    for j in range(k - 1):
+        rest += abs_squared(row[j])
+    factor, tau, beta = householder(conj(row[k - 1]), rest, negligible)
     for j in range(k - 1):
         row[j] = conj(row[j]) * factor
     row[k - 1] = 1.0
-    return where(needed, -shifted / beta, 0.0), where(needed, beta, real(alpha))
+    return tau, beta
 
 
 @step
@@ -136,11 +146,28 @@ def deflate(d: Line, e: Line, lo: int, hi: int, negligible: Lanes) -> tuple[int,
     return new_lo, new_hi, first - square / root
 
 
+@inline
+def chase(d: Line, e: Line, k: int, shift: Lanes, state: tuple[Lanes, ...]) -> tuple[Lanes, ...]:
+    """Turn rows k and k + 1 by (c, s), which moves the bulge up. Above a zero it starts afresh."""
+    x, c, s, below, original = state
+    fresh, original = original == 0.0, e[k]
+    x, bulge = where(fresh, below - shift, x), where(fresh, original, s * original)
+    coupling = c * original
+    square = x * x + bulge * bulge
+    turns = (abs(bulge) > 0.0) & (square > smallest_normal(d))
+    inverse = inverse_sqrt(square)
+    c, s = where(turns, x * inverse, 1.0), where(turns, bulge * inverse, 0.0)
+    e[k + 1] = where(fresh, 0.0, where(turns, square * inverse, x))
+    mixed = (d[k] - below) * s + c * (coupling + coupling)
+    d[k + 1] = below + s * mixed
+    return c * mixed - coupling, c, s, d[k] - s * mixed, original
+
+
 @step
 def ql_sweep(
     d: Line, e: Line, lo: int, hi: int, shift: Lanes, vectors: bool, scales: Line, log: Grid
 ) -> Lanes:
-    """Chase a bulge from row hi up to row lo. It starts afresh above each zero coupling.
+    """Chase a bulge from row hi up to row lo.
 
     Vector k is scales[k] times row k of z, so that a rotation of the rows needs no cosine, and
     half the arithmetic (fast Givens). Log its two factors, and return the smallest scale.
@@ -149,18 +176,7 @@ def ql_sweep(
     x, c, s, below = zero, zero + 1.0, zero, d[hi]
     original, scale_below, smallest = zero, scales[hi], c
     for k in range(hi - 1, lo - 1, -1):
-        fresh, original = original == 0.0, e[k]
-        x, bulge = where(fresh, below - shift, x), where(fresh, original, s * original)
-        coupling = c * original
-        square = x * x + bulge * bulge
-        turns = (abs(bulge) > 0.0) & (square > smallest_normal(d))
-        inverse = inverse_sqrt(square)
-        c, s = where(turns, x * inverse, 1.0), where(turns, bulge * inverse, 0.0)
-        e[k + 1] = where(fresh, 0.0, where(turns, square * inverse, x))
-        mixed = (d[k] - below) * s + c * (coupling + coupling)
-        d[k + 1] = below + s * mixed
-        below = d[k] - s * mixed
-        x = c * mixed - coupling
+        x, c, s, below, original = chase(d, e, k, shift, (x, c, s, below, original))
         if vectors:
             # A small cosine costs range and no accuracy. One below rounding is raised to that.
             cosine = where(abs(c) > epsilon(d) * 0.25, c, epsilon(d) * 0.25)
@@ -236,7 +252,7 @@ def diagonalize(
     scales, is_small = log[2 * LOGGED_SWEEPS], False
     for i in range(n):
         scales[i] = 1.0
-    for _ in range(_SWEEPS_PER_VALUE * n):
+    for _ in range(SWEEPS_PER_VALUE * n):
         fetch_ahead(integers, d)
         lo, hi, shift = deflate(d, e, lo, hi, negligible)
         if vectors and (lo >= hi or logged == LOGGED_SWEEPS or is_small):

@@ -6,15 +6,14 @@ the nearer pole, so that its distance from every pole is known to full relative 
 
 from typing import Any
 
-import numpy as np
-
-from anyeig_backends.cpu.kernels.compiler import step
+from anyeig_backends.cpu.kernels.compiler import inline
 from anyeig_backends.cpu.kernels.simd import (
-    Grid,
     Lanes,
     bits_of,
     epsilon,
     full_like,
+    lane_count,
+    reciprocal,
     sign,
     sqrt,
     where,
@@ -23,34 +22,47 @@ from anyeig_backends.cpu.kernels.simd import (
 _MAX_STEPS = 100  # four are usual; next to a pole of tiny weight, a step may only halve the error
 
 
-@step
-def secular_sums(poles: Any, weights: Any, k: int, origin: Lanes, t: Lanes) -> Any:
-    """Return Σ weight/(pole − origin − t) over the poles to the left and right, and the slopes."""
+@inline
+def secular_sums(poles: Any, weights: Any, k: int, first: int, origin: Lanes, t: Lanes) -> Any:
+    """Return Σ weight/(pole − origin − t) over the poles to the left and right, and the slopes.
+
+    The lanes hold the roots from `first` on, so only the poles among those are on both sides.
+    """
     left = right = left_slope = right_slope = full_like(t, 0.0)
-    for i in range(k):
-        inverse = 1.0 / ((poles[i] - origin) - t)
-        term = inverse * weights[i]
-        on_left = where(inverse < 0.0, term, 0.0)
-        on_right = term - on_left
+    last = min(first + lane_count(t), k)
+    for i in range(first + 1):
+        inverse = reciprocal((poles[i] - origin) - t)
+        left, left_slope = left + inverse * weights[i], left_slope + inverse * weights[i] * inverse
+    for i in range(k - 1, last - 1, -1):
+        inverse = reciprocal((poles[i] - origin) - t)
+        right, right_slope = (
+            right + inverse * weights[i],
+            right_slope + inverse * weights[i] * inverse,
+        )
+    for i in range(first + 1, last):
+        inverse = reciprocal((poles[i] - origin) - t)
+        on_left = where(inverse < 0.0, inverse * weights[i], 0.0)
+        on_right = where(inverse < 0.0, 0.0, inverse * weights[i])
         left, left_slope = left + on_left, left_slope + on_left * inverse
         right, right_slope = right + on_right, right_slope + on_right * inverse
     return left, right, left_slope, right_slope
 
 
-@step
-def find_roots(poles: Any, weights: Any, k: int, below: Lanes, above: Lanes) -> Any:
+@inline
+def find_roots(poles: Any, weights: Any, k: int, first: int, below: Lanes, above: Lanes) -> Any:
     """Solve 1 + Σ weight/(pole − λ) = 0 between two poles. Return λ as origin and t, and success.
 
     Each step solves a model with those two poles that matches each side's value and slope.
     """
     gap, eps = above - below, epsilon(below)
-    left, right, left_slope, right_slope = secular_sums(poles, weights, k, below, gap * 0.5)
-    is_low = 1.0 + left + right >= 0.0
-    origin, t = where(is_low, below, above), where(is_low, gap, -gap) * 0.5
-    p, q = below - origin, above - origin
-    lo, hi, done = p, q, gap < 0.0
-    for _ in range(_MAX_STEPS):
+    origin, t, done = below, gap * 0.5, gap < 0.0
+    p = q = lo = hi = t
+    for count in range(_MAX_STEPS):
+        left, right, left_slope, right_slope = secular_sums(poles, weights, k, first, origin, t)
         f = 1.0 + left + right
+        if count == 0:  # the sign in the middle shows the nearer pole
+            origin, t = where(f < 0.0, above, below), where(f < 0.0, -t, t)
+            lo, hi = p, q = below - origin, above - origin
         lo, hi = where(f < 0.0, t, lo), where(f < 0.0, hi, t)
         left_part, right_part = (p - t) * left_slope, (q - t) * right_slope
         constant = f - left_part - right_part
@@ -68,31 +80,15 @@ def find_roots(poles: Any, weights: Any, k: int, below: Lanes, above: Lanes) -> 
         done |= is_last
         if not bits_of(~done):
             return origin, t, True
-        left, right, left_slope, right_slope = secular_sums(poles, weights, k, origin, t)
     return origin, t, False
 
 
-@step
+@inline
 def exact_z(poles: Any, origins: Any, offsets: Any, k: int, pole: Lanes, z: Lanes) -> Lanes:
     """Return the z for which the computed roots are exact, so that the vectors are orthogonal
     (Löwner's formula, as Gu and Eisenstat use it)."""
     product = full_like(z, 1.0)
     for j in range(k):
         gap = poles[j] - pole
-        product *= ((origins[j] - pole) + offsets[j]) / where(gap == 0.0, 1.0, gap)
+        product *= ((origins[j] - pole) + offsets[j]) * reciprocal(where(gap == 0.0, 1.0, gap))
     return sign(z) * sqrt(abs(product))
-
-
-@step
-def write_vectors(
-    poles: Any, z: Any, places: Any, k: int, origin: Lanes, t: Lanes, u: Grid, group: int
-) -> None:
-    """Write the unit vectors of a group of roots to a column of u, entry i in row places[i]."""
-    square = full_like(t, 0.0)
-    for i in range(k):
-        x = z[i] / ((poles[i] - origin) - t)
-        u[np.int64(places[i]), group] = x
-        square += x * x
-    scale = 1.0 / sqrt(square)
-    for i in range(k):
-        u[i, group] = u[i, group] * scale

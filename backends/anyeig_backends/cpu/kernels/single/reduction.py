@@ -1,0 +1,231 @@
+"""Householder's reduction of the lower triangle, from the last row up, and its reflectors' return.
+
+Each step makes one pass: it applies the last step's update A − u qᴴ − q uᴴ, and multiplies by the
+new reflector v. Blocks on the diagonal, a register wide, are held whole.
+
+Threads share a pass by blocks of rows. Each part of it goes to whichever thread claims it first, so
+the leader never waits for one that has not begun, and the sums do not depend on who did what.
+"""
+
+from typing import Any
+
+from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
+from anyeig_backends.cpu.kernels.simd import (
+    REGISTER_BYTES,
+    TILE_ROWS,
+    Grid,
+    Lanes,
+    abs_squared,
+    add_product,
+    as_integers,
+    conj,
+    entry,
+    epsilon,
+    flush_subnormals,
+    full_like,
+    give_way,
+    lane_count,
+    lane_numbers,
+    lane_sum,
+    largest,
+    numbers,
+    observe,
+    part_count,
+    raise_to,
+    real,
+    set_entry,
+    stagger,
+    strip,
+    view,
+    where,
+)
+from anyeig_backends.cpu.kernels.single.layout import (
+    DOTS,
+    NORM,
+    PARTIAL_SUMS,
+    PLAIN,
+    STATE,
+    TAU,
+    D,
+    E,
+    Layout,
+    Q,
+    U,
+    V,
+    line,
+    matrix_at,
+    plain_lines,
+)
+from anyeig_backends.cpu.kernels.single.panels import (
+    NO_END,
+    add_columns,
+    conjugated,
+    multiply_rows,
+    tile_at,
+    tile_height,
+)
+from anyeig_backends.cpu.kernels.tridiagonal import householder
+
+_PASS_ROWS = TILE_ROWS // 2  # each keeps three factors and a sum in registers
+LEAST_SHARED = 128  # the order below which a pass is shorter than its messages between cores
+_SPINS, _PATIENCE = 2000, 40_000  # looks at a counter before a thread gives way, and gives up
+TURN, CLAIMED, DONE = range(3)
+
+
+@inline
+def counter(memory: Any, layout: Layout, kind: int, part: int) -> Any:
+    """Point at a count of steps, on a cache line of its own."""
+    return as_integers(numbers(memory, layout.counters + 16 * (kind + 2 * part)))
+
+
+@step
+def update_and_multiply(a: Grid, lines: Grid, k: int, part: int, parts: int) -> None:
+    """Do one part of a pass over rows 0 to k − 1. A v is the dots plus all the partial sums."""
+    width, height = lane_count(a), _PASS_ROWS // part_count(a)
+    u, v, q, sums = lines[U], lines[V], lines[Q], lines[PARTIAL_SUMS + part]
+    blocks = (k + width - 1) // width
+    for j in range(blocks):
+        sums[j] = 0.0
+    own = blocks if parts == 1 else (blocks - part + parts - 1) // parts
+    for index in range(own):
+        block = (
+            index if k & 1 else own - 1 - index
+        ) * parts + part  # the cache holds the last rows
+        for top in range(block * width, min(block * width + width, k), height):
+            rows = strip(a, top, NO_END, _PASS_ROWS)
+            u_i, q_i = -entry(stagger(u, _PASS_ROWS), top), -entry(stagger(q, _PASS_ROWS), top)
+            v_i, dots = entry(stagger(v, _PASS_ROWS), top), full_like(rows[0], 0.0)
+            for j in range(block):
+                x = add_product(q_i, conj(u[j]), add_product(u_i, conj(q[j]), rows[j]))
+                dots, sums[j] = add_product(x, v[j], dots), add_product(conj(x), v_i, sums[j])
+                rows[j] = x
+            x = add_product(q_i, conj(u[block]), add_product(u_i, conj(q[block]), rows[block]))
+            dots = add_product(x, v[block], dots)
+            rows[block] = x
+            set_entry(stagger(lines[DOTS], _PASS_ROWS), top, lane_sum(dots))
+
+
+@inline
+def make_reflector(a: Grid, lines: Grid, k: int) -> tuple[Lanes, Lanes, Lanes]:
+    """Update row k, and write its reflector to V. Return the diagonal entry, τ and β."""
+    row, u, v, q, width = a[k], lines[U], lines[V], lines[Q], lane_count(a)
+    u_k, q_k, last, places = entry(u, k), entry(q, k), k // width, lane_numbers(a)
+    corner = real(entry(row, k) - u_k * conj(q_k) * 2.0)
+    alpha = entry(row, k - 1) - u_k * conj(entry(q, k - 1)) - q_k * conj(entry(u, k - 1))
+    rest = full_like(places, 0.0)
+    for j in range(last + 1):
+        x = where(places < k - 1 - j * width, row[j] - u_k * conj(q[j]) - q_k * conj(u[j]), 0.0)
+        v[j], rest = x, rest + abs_squared(x)
+    factor, tau, beta = householder(conj(alpha), lane_sum(rest), abs_squared(epsilon(corner)))
+    for j in range(last + 1):
+        v[j] = where(places == k - 1 - j * width, 1.0, conj(v[j]) * factor)
+    is_left = places < k - last * width  # the pass must leave row k and those below as they are
+    u[last], q[last] = where(is_left, u[last], 0.0), where(is_left, q[last], 0.0)
+    return corner, tau, beta
+
+
+@inline
+def prepare_update(a: Grid, lines: Grid, k: int, tau: Lanes, parts: int) -> None:
+    """Turn A v into the next q, and keep v as the next u and in row k."""
+    row, u, v, q, width = a[k], lines[U], lines[V], lines[Q], lane_count(a)
+    places, overlap = lane_numbers(a), full_like(real(v[0]), 0.0)
+    for j in range(k // width + 1):
+        product = lines[DOTS, j]
+        for part in range(parts):
+            product += lines[PARTIAL_SUMS + part, j]
+        q[j] = product = where(places < k - j * width, product, 0.0)
+        overlap += real(conj(v[j]) * product)
+    half = lane_sum(overlap) * (abs_squared(tau) * 0.5)
+    for j in range(k // width + 1):
+        q[j] = tau * q[j] - half * v[j]
+        row[j] = u[j] = v[j]
+
+
+@step
+def wait_for(counter: Any, value: int, patience: int) -> int:
+    """Return the counter once it has reached a value, or when patience runs out."""
+    for look in range(patience):
+        if observe(counter) >= value:
+            break
+        if look > _SPINS:
+            give_way()
+    return observe(counter)
+
+
+@kernel
+def tridiagonalize(
+    memory: Any, layout: Layout, top: int, bottom: int, seat: int, start: int, stop: int
+) -> None:
+    """Reduce rows `bottom` − 1 up to `top`. Task 0 leads, and each other one offers to do a part."""
+    n, a = layout.n, matrix_at(memory, layout, layout.reflectors)
+    lines, turn = (
+        view(memory, 0, 2 * layout.stride, REGISTER_BYTES),
+        counter(memory, layout, TURN, 0),
+    )
+    d, e, taus = line(memory, layout, D), line(memory, layout, E), plain_lines(memory, layout)[TAU]
+    was_flushing, k, tau = flush_subnormals(a, True), bottom - 1, taus[0]
+    while k >= max(top, LEAST_SHARED if start else 1):
+        parts = layout.seats if k >= LEAST_SHARED else 1
+        if start:
+            reached = wait_for(turn, n - k, _PATIENCE)
+            if reached < n - k:
+                break
+            k, first, last = n - reached, start, stop
+        else:
+            corner, tau, beta = make_reflector(a, lines, k)
+            d[k], e[k - 1], taus[k], first, last = largest(corner), largest(beta), tau, 0, parts
+            if parts > 1:
+                raise_to(turn, n - k)
+        for part in range(first, last):
+            if parts == 1 or raise_to(counter(memory, layout, CLAIMED, part), n - k) < n - k:
+                update_and_multiply(a, lines, k, part, parts)
+                if parts > 1:
+                    raise_to(counter(memory, layout, DONE, part), n - k)
+        if not start:
+            for part in range(1, parts):
+                wait_for(counter(memory, layout, DONE, part), n - k, 2**62)
+            prepare_update(a, lines, k, tau, parts)
+        k -= 1
+    if not start and not top:
+        d[0] = largest(real(entry(a[0], 0) - entry(lines[U], 0) * conj(entry(lines[Q], 0)) * 2.0))
+        a[0, 0], taus[0], e[n - 1], norm = 0.0, 0.0, 0.0, d[0] * 0
+        for i in range(n):
+            norm = max(norm, abs(d[i]), abs(e[i]))
+        line(memory, layout, STATE)[NORM] = norm
+    flush_subnormals(a, was_flushing)
+
+
+@inline
+def gram_of(memory: Any, layout: Layout) -> Grid:
+    return view(memory, layout.gram, 8, PLAIN)
+
+
+@kernel
+def multiply_reflectors(memory: Any, layout: Layout) -> None:
+    """Find the products uᵢᴴ uⱼ within each tile of reflectors."""
+    a, gram = matrix_at(memory, layout, layout.reflectors), gram_of(memory, layout)
+    for top in range(0, layout.n, tile_height(a)):
+        rows = strip(conjugated(a), top, NO_END, TILE_ROWS)
+        for k in range(min(tile_height(a), layout.n - top) - 1):
+            total = full_like(rows[0], 0.0)
+            for j in range(top // lane_count(a) + 1):
+                total = add_product(rows[j], a[top + k, j], total)
+            tile_at(gram, top)[k] = lane_sum(total)
+
+
+@inline
+def reflect(memory: Any, layout: Layout, panel: Grid, weights: Grid) -> None:
+    """Turn vectors of the tridiagonal matrix into those of the full one, a tile of reflectors at a
+    time. `weights` is scratch memory."""
+    n, a = layout.n, matrix_at(memory, layout, layout.reflectors)
+    gram, taus, height = gram_of(memory, layout), plain_lines(memory, layout)[TAU], tile_height(a)
+    for top in range(0, n, height):
+        length = min(top + height, n) - 1
+        rows = strip(conjugated(a), top, NO_END, TILE_ROWS)
+        tile_at(weights, 0)[0] = multiply_rows(rows, panel, 0, length)
+        for i in range(length + 1 - top):
+            x = weights[i, 0]
+            for k in range(i):
+                x = add_product(gram[top + i, k], weights[k, 0], x)
+            weights[i, 0] = -taus[top + i] * x
+        add_columns(panel, strip(a, top, NO_END, TILE_ROWS), tile_at(weights, 0)[0], 0, length)
