@@ -94,3 +94,13 @@ def test_a_cause_is_its_phrase_and_survives_a_pickle():
     assert error.cause == f"{error.cause}" == "not positive definite"
     assert str(error) == f"b[1] {error.cause.message}"
     assert str(error.at((7, 1))) == f"b[7, 1] {error.cause.message}"
+
+
+def test_an_error_of_the_user_keeps_its_message_wherever_it_is_placed():
+    assert str(anyeig.LinAlgError("mine").at((3,))) == "mine"
+
+
+@pytest.mark.parametrize(("dtype", "kt"), [("f8", 1e-200), ("f8", 1e-320), ("f4", 1e-40)])
+def test_occupations_are_finite_at_any_kt(dtype, kt):
+    found = anyeig.density_matrix(np.diag([0, 1, 2]).astype(dtype), n_electrons=3, kt=kt)
+    assert found.occupations == pytest.approx([2, 1, 0])

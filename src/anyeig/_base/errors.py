@@ -40,14 +40,15 @@ class LinAlgError(np.linalg.LinAlgError):
 
     def at(self, index: Shape) -> "LinAlgError":
         """Return this error for another place, as when its batch is part of a larger one."""
-        cause = Cause(self.cause)
-        return cause.error(self.subject, index, self.predicate, self.result, self.operand)
+        details = self.subject, index, self.predicate, self.result, self.operand
+        return Cause(self.cause).error(*details) if self.subject else self  # or it is a user's
 
 
 class Cause(StrEnum):
     """Why a problem failed. Each equals its phrase, and carries what is said of the operand."""
 
     message: str
+    __repr__ = str.__repr__
 
     def __new__(cls, phrase: str, message: str = "") -> Self:
         cause = str.__new__(cls, phrase)

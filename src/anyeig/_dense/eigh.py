@@ -191,7 +191,7 @@ def eigh_jvp(
 def _solve(
     a: Array, b: Any, *, factor: Any = None, **options: Any
 ) -> tuple[Problem, EighRule, Arrays, Arrays]:
-    problem = pose(a, b, **options)
+    problem = pose(a, b, vectors=True, inverts=False, names=("a", "b"), **options)
     if problem.frame is not None:
         raise ValueError(
             "a Metric made with rcond is differentiated by autodiff only: call eigh on torch "

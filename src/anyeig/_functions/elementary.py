@@ -9,28 +9,28 @@ from anyeig._dense.broadening import tie_fraction
 from anyeig._dense.padding import zero_padding
 from anyeig._functions.spectrum import Spectrum
 
-Rows = tuple[Array, Array, Array]  # f, f′ and f″ at the eigenvalues
+JetRows = tuple[Array, Array, Array]  # f, f′ and f″ at the eigenvalues
 
 _WALKS = 32  # the roundings that an entry may have gathered, as in a sum over many samples
 
 
-def exponential(spectrum: Spectrum) -> Rows:
+def exponential(spectrum: Spectrum) -> JetRows:
     value = spectrum.problem.backend.xp.exp(spectrum.w)
     return value, value, value
 
 
-def logarithm(spectrum: Spectrum) -> Rows:
+def logarithm(spectrum: Spectrum) -> JetRows:
     w = _nonsingular(spectrum, _nonnegative(spectrum, True), True)
     slope = 1 / w
     return spectrum.problem.backend.xp.log(w), slope, -slope * slope
 
 
-def positive_part(spectrum: Spectrum) -> Rows:
+def positive_part(spectrum: Spectrum) -> JetRows:
     xp, w = spectrum.problem.backend.xp, spectrum.w
     return select(xp, ~(w < 0), w), xp.astype(w > 0, w.dtype), None
 
 
-def power(spectrum: Spectrum, p: Array | float) -> Rows:
+def power(spectrum: Spectrum, p: Array | float) -> JetRows:
     """At w = 0, a derivative that is infinite counts as 0, as in the pseudo-inverse."""
     xp = spectrum.problem.backend.xp
     w = _nonsingular(spectrum, _nonnegative(spectrum, p % 1 != 0), p < 0)

@@ -131,8 +131,8 @@ def fill(spectrum: Spectrum, electrons: Array, level: Array, kt: Array, full: fl
         scale = (full + poison)[..., None]
         occupation = filling.occupation * scale
         energy = times_w(xp, w, occupation)
-        # At a tiny kt, f″ overflows. The drift is zero, and must not turn that into NaN.
-        value, slope, curvature = rows_of(select(xp, ~xp.isinf(occupation), occupation))
+        # At a tiny kt the derivatives overflow, which the zero drift must not turn into NaN.
+        value, slope, curvature = rows_of(select(xp, xp.isfinite(occupation), occupation))
         occupations = value + spectrum.drift * (slope + spectrum.drift * curvature / 2)
         return (
             spectrum.function(occupation),

@@ -14,7 +14,7 @@ from anyeig._dense.divided import make_jet
 from anyeig._dense.padding import zero_padding
 from anyeig._dense.problem import pose
 from anyeig._functions import elementary
-from anyeig._functions.elementary import Rows
+from anyeig._functions.elementary import JetRows
 from anyeig._functions.spectrum import Spectrum, solve_spectrum, with_parameters
 
 Elementwise = Callable[[Array], Array]
@@ -144,7 +144,7 @@ def powm(
     return _build(solve_spectrum(problem, powers), lambda s: elementary.power(s, exponent))
 
 
-_NAMED: dict[Any, Callable[[Spectrum], Rows]] = {
+_NAMED: dict[Any, Callable[[Spectrum], JetRows]] = {
     sqrtm: lambda spectrum: elementary.power(spectrum, 0.5),
     invsqrtm: lambda spectrum: elementary.power(spectrum, -0.5),
     logm: elementary.logarithm,
@@ -162,7 +162,7 @@ def matrix_function_vjp(
     `f` is real and comes with `df`, or is one of `sqrtm`, `invsqrtm`, `logm`, `expm` and
     `nearest_psd`. The options are those of `matrix_function`.
     """
-    result, derivative, spectrum = _linearize(a, f, df, options)
+    result, derivative, spectrum = _linearize(a, f, df, **options)
     xp, batch = spectrum.problem.backend.xp, spectrum.problem.plan.batches[0]
     return result, lambda f_bar: sum_to_batch(xp, derivative("f_bar", f_bar), batch)
 
@@ -177,14 +177,14 @@ def matrix_function_jvp(
     **options: Any,
 ) -> tuple[ArrayT, ArrayT]:
     """Return `matrix_function(a, f)` and its derivative along `a_dot`, as `matrix_function_vjp`."""
-    result, derivative, _ = _linearize(a, f, df, options)
+    result, derivative, _ = _linearize(a, f, df, **options)
     return result, derivative("a_dot", a_dot)
 
 
 def _linearize(
-    a: Array, f: Elementwise, df: Elementwise | None, options: dict[str, Any]
+    a: Array, f: Elementwise, df: Elementwise | None, **options: Any
 ) -> tuple[Array, Callable[[str, Array], Array], Spectrum]:
-    spectrum = solve_spectrum(pose(a, inverts=f in (invsqrtm, logm), **options))
+    spectrum = solve_spectrum(pose(a, None, vectors=True, inverts=f in (invsqrtm, logm), **options))
     problem, backend = spectrum.problem, spectrum.problem.backend
     jet = _jet(spectrum, _NAMED.get(f) or (lambda s: _rows(s, f, df, True)))
     if is_complex(backend.xp, jet):
@@ -201,7 +201,7 @@ def _linearize(
 
 def _evaluate(
     a: Array,
-    rows: Callable[[Spectrum], Rows],
+    rows: Callable[[Spectrum], JetRows],
     mask: Array,
     on_error: OnError,
     symmetrize: bool,
@@ -211,7 +211,7 @@ def _evaluate(
     return _build(solve_spectrum(problem), rows)
 
 
-def _build(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:
+def _build(spectrum: Spectrum, rows: Callable[[Spectrum], JetRows]) -> Array:
     xp, jet = spectrum.problem.backend.xp, _jet(spectrum, rows)
     if not is_complex(xp, jet):
         return spectrum.function(jet)
@@ -219,7 +219,7 @@ def _build(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:
     return next(parts) + 1j * next(parts)
 
 
-def _jet(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:
+def _jet(spectrum: Spectrum, rows: Callable[[Spectrum], JetRows]) -> Array:
     problem, w, xp = spectrum.problem, spectrum.w, spectrum.problem.backend.xp
     if 0 in w.shape:
         return make_jet(xp, w)
@@ -240,7 +240,7 @@ def _jet(spectrum: Spectrum, rows: Callable[[Spectrum], Rows]) -> Array:
         return problem.reject(jet, xp.any(undefined, axis=-1), Cause.NOT_FINITE, message, at=at)
 
 
-def _rows(spectrum: Spectrum, f: Elementwise, df: Elementwise | None, needs_slope: bool) -> Rows:
+def _rows(spectrum: Spectrum, f: Elementwise, df: Elementwise | None, needs_slope: bool) -> JetRows:
     """Evaluate a user's function, and its derivatives if they may be needed."""
     backend, w, xp = spectrum.problem.backend, spectrum.w, spectrum.problem.backend.xp
 
