@@ -9,9 +9,9 @@ from typing import Any
 import array_api_compat.numpy
 import numpy as np
 
-from anyeig.extend import DECLARATIONS, Array, EighResult
+from anyeig.extend import Array
 from anyeig_backends import cpu
-from anyeig_backends.cpu import direct, routes
+from anyeig_backends.cpu import plain
 from anyeig_backends.generic import GenericBackend
 
 # NumPy wraps each reduction in layers of Python, which cost more than a small array does.
@@ -25,33 +25,13 @@ xp.sum, xp.max, xp.min, xp.any, xp.all = (
 # How many calls like this one a scheduler may be running at once. They share the cores.
 CONCURRENT_CALLS = ContextVar("concurrent_calls", default=1)
 
-_PLAIN = {
-    function: direct.Options(function.__name__ == "eigh", 0.0)
-    for function in DECLARATIONS
-    if function.__name__ in ("eigh", "eigvalsh")
-}
-SOLVED_AS_GIVEN = frozenset(map(np.dtype, "fdFD"))
-
-
-def _is_small(a: Array) -> bool:
-    return (
-        type(a) is np.ndarray
-        and a.ndim == 2
-        and 0 < a.shape[0] == a.shape[1] < routes.SMALLEST_BY_STEPS
-        and a.dtype in SOLVED_AS_GIVEN
-    )
-
 
 class NumpyBackend(GenericBackend):
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        # For one small matrix and no options, the general checks cost more than the solve.
-        if function in _PLAIN and len(args) == 1 and not kwargs and _is_small(args[0]):
-            with np.errstate(all="ignore"):
-                w, rows, status = direct.solve(args[0][None], None, None, _PLAIN[function])
-            if not status[0]:
-                return w[0] if rows is None else EighResult(w[0], rows[0].T)
+        if not kwargs and (result := plain.solve(function, *args)) is not None:
+            return result
         return function(*args, **kwargs)
 
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:

@@ -6,10 +6,10 @@ from typing import Any
 from anyeig import extend
 from anyeig_backends.cpu import derivatives, filling, solve
 from anyeig_backends.cpu.host import Host
-from anyeig_backends.cpu.routes import route, takes_steps
+from anyeig_backends.cpu.routes import route
 from anyeig_backends.cpu.threads import Team, default_thread_count
 
-__all__ = ["KERNELS", "Team", "accelerate", "default_thread_count", "route", "takes_steps"]
+__all__ = ["KERNELS", "Team", "accelerate", "default_thread_count", "route"]
 
 # Each takes the arguments of its primitive, and leaves small jobs to it.
 KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {

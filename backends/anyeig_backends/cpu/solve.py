@@ -1,24 +1,24 @@
-"""The dense solve on the CPU: each matrix goes to the kernel or to LAPACK, without its padding."""
+"""The dense solve on the CPU: each matrix goes to a kernel or to LAPACK, without its padding."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from anyeig import extend
 from anyeig.extend import Array, Arrays, Limits, Status, clean, default_backend, is_graded
-from anyeig_backends.cpu import blas, direct, routes, threads
-from anyeig_backends.cpu.direct import Options
-from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten, kernels
+from anyeig_backends.cpu import lapack, routes, single, threads
+from anyeig_backends.cpu.host import Host, NDArray, as_input, flatten, has_fast_extra, kernels
+from anyeig_backends.cpu.lapack import Options
 from anyeig_backends.cpu.stacks import Launch, Schedule
 
 _SECONDS_PER_ENTRY = 5e-10  # of the search for padding
 
 
 @functools.lru_cache(1024)
-def _plan_launch(n: int, dtype: np.dtype[Any], has_b: bool) -> tuple[Launch, tuple[float, ...]]:
+def plan_launch(n: int, dtype: np.dtype[Any], has_b: bool) -> tuple[Launch, tuple[float, ...]]:
     rows, lanes = kernels("solve").scratch_rows(n, has_b), kernels("groups").lanes_for(dtype, n)
     limits = Limits.of(float(np.finfo(dtype).eps), n)
     return Launch(rows, lanes, routes.kernel_seconds(n)), tuple(limits)
@@ -29,17 +29,15 @@ def solve(
 ) -> tuple[Array, Array | None, Array]:
     """Do what its namesake does. `a` has the whole batch shape."""
     batch, n, options = tuple(a.shape[:-2]), a.shape[-1], Options(**named)
-    if not batch and mask is None and (n < routes.SMALLEST_BY_STEPS or host.team().size > 1):
-        return _solve_one(host, a, b, basis, options)
     a = flatten(host.to_numpy(a), batch)
     b = None if b is None else flatten(host.to_numpy(b), batch)
     basis = None if basis is None else flatten(host.to_numpy(basis), batch)
     if mask is None:
         stack = _Batch(host, a, b, basis, options, padded=False)
-        if routes.route(a.shape)[0] == "lapack":
-            stack.on_lapack(np.arange(len(a)), np.full(len(a), n))
+        if routes.route(a.shape)[0] != "kernel":
+            stack.one_at_a_time(Schedule(len(a), n))
         elif n > 1 or b is not None or not stack.copy_scalars():
-            stack.on_kernel(Schedule(len(a), n))
+            stack.in_lanes(Schedule(len(a), n))
         v: NDArray = stack.rows
     else:
         mask = np.broadcast_to(flatten(host.to_numpy(mask), batch), a.shape[:-1])
@@ -49,24 +47,6 @@ def solve(
         host.from_numpy(v.reshape(*batch, n, n).swapaxes(-1, -2)) if options.vectors else None,
         host.from_numpy(stack.status.reshape(batch)),
     )
-
-
-def _solve_one(host: Host, a: Array, b: Array, basis: Array, options: Options) -> Any:
-    """Skip the bookkeeping of a batch, which would cost more than a small solve."""
-    if b is not None:
-        b, basis = host.to_numpy(b)[None], None if basis is None else host.to_numpy(basis)[None]
-    with np.errstate(all="ignore"):
-        w, rows, status = _solve_in_turn(host, host.to_numpy(a)[None], b, basis, options)
-    v = None if rows is None else host.from_numpy(rows[0].T)
-    return host.from_numpy(w[0]), v, host.from_numpy(status[0, ...])
-
-
-def _solve_in_turn(host: Host, a: NDArray, b: Any, basis: Any, options: Options) -> Any:
-    """Give each matrix all the cores: through BLAS's threads, or through anyeig's."""
-    if not routes.holds_blas(a.shape[-1], has_own_threads=host.name != "numpy"):
-        return direct.solve(a, b, basis, options)
-    with blas.single_threaded():
-        return direct.solve(a, b, basis, options, host.team())
 
 
 def _solve_padded(
@@ -79,10 +59,15 @@ def _solve_padded(
         b, basis = (None if x is None else _permute(x, order) for x in (b, basis))
     stack = _Batch(host, a, b, basis, options, padded=True)
     _, _, schedule, sizes = Schedule.by_size(np.count_nonzero(mask, axis=-1))
-    cut = _count_for_lapack(sizes)
-    stack.on_lapack(schedule[:cut], sizes[:cut])
-    if cut < len(sizes):
-        stack.on_kernel(Schedule.of(schedule[cut:], sizes[cut:]))
+    cut, empty = _count_beyond_lanes(sizes), int(np.count_nonzero(sizes))
+    if options.vectors:  # a ghost has the unit vector of its row
+        stack.rows.reshape(len(a), -1)[schedule, :: a.shape[-1] + 1] = (
+            np.arange(a.shape[-1]) >= sizes[:, None]
+        )
+    for start, stop in itertools.pairwise([0, *_size_steps(sizes[: min(cut, empty)])]):
+        stack.one_at_a_time(Schedule.of(schedule[start:stop], sizes[start:stop]))
+    if cut < empty:
+        stack.in_lanes(Schedule.of(schedule[cut:], sizes[cut:]))
     stack.blank_failures()
     if order is None or not options.vectors:
         return stack, stack.rows
@@ -94,17 +79,20 @@ def _permute(x: NDArray, order: NDArray) -> NDArray:
     return x[which, order[:, :, None], order[:, None, :]]
 
 
-def _count_for_lapack(sizes: NDArray) -> int:
-    """Count the leading matrices, of descending size, that the kernel would not speed up."""
-    cut = int(np.count_nonzero(sizes > routes.LARGEST_ORDER))
-    while cut < len(sizes):
+def _size_steps(sizes: NDArray) -> list[int]:
+    """Return the ends of the stretches of descending sizes that are within a factor of two."""
+    return [*np.flatnonzero(np.diff(np.frexp(sizes)[1])) + 1, len(sizes)] if len(sizes) else []
+
+
+def _count_beyond_lanes(sizes: NDArray) -> int:
+    """Count the leading matrices, of descending size, that a group of lanes would not speed up."""
+    for cut in range(int(np.count_nonzero(sizes > routes.LARGEST_IN_LANES)), len(sizes)):
         n, group = int(sizes[cut]), sizes[cut : cut + 16]
-        if routes.route((len(sizes) - cut, n, n))[0] == "lapack":
-            break
+        if routes.route((len(sizes) - cut, n, n))[0] != "kernel":
+            continue
         # A group costs the same however small its other members are.
-        if 16 * routes.kernel_seconds(n) < sum(map(routes.lapack_seconds, group)):
+        if 16 * routes.kernel_seconds(n) < 1.5 * sum(map(routes.single_seconds, group)):
             return cut
-        cut += 1
     return len(sizes)
 
 
@@ -120,32 +108,45 @@ class _Batch:
         self.rows = allocate(a.shape if options.vectors else (0, 0, 0), a.dtype)
         self.status = np.zeros(len(a), np.int8)
 
-    def on_kernel(self, taken: Schedule) -> None:
-        lanes, (_, n, schedule, sizes) = kernels("solve"), taken
+    def kind(self) -> int:
+        """Tell the kernels in what form they get b."""
+        lanes = kernels("solve")
+        if self.basis is None:
+            return lanes.NO_METRIC if self.b is None else lanes.MATRIX
+        return lanes.TRIANGULAR_BASIS if self.options.triangular else lanes.FULL_BASIS
+
+    def in_lanes(self, taken: Schedule) -> None:
         a, flags = as_input(self.a), np.zeros(len(self.a), np.int8)
         b = None if self.b is None else as_input(self.b)
-        if self.basis is None:
-            metric, kind = b, lanes.MATRIX
-        else:
-            metric = as_input(self.basis)
-            kind = lanes.TRIANGULAR_BASIS if self.options.triangular else lanes.FULL_BASIS
-        launch, limits = _plan_launch(n, a.dtype, b is not None)
-        arguments = a, b, metric, kind, limits, self.w, self.rows, flags
-        launch.run(self.host, lanes.solve_groups, taken, *arguments)
+        metric = b if self.basis is None else as_input(self.basis)
+        launch, limits = plan_launch(taken.n, a.dtype, b is not None)
+        arguments = a, b, metric, self.kind(), limits, self.w, self.rows, flags
+        launch.run(self.host, kernels("solve").solve_groups, taken, *arguments)
         if np.logical_or.reduce(flags):
-            if not len(sizes):
-                schedule = np.flatnonzero(flags != 0)
-                sizes = np.full(len(schedule), n)
-            flags = flags[schedule]
-            unsolved, asymmetric = flags == lanes.UNSOLVED, flags & lanes.ASYMMETRIC != 0
-            inexact = flags & lanes.ILL_CONDITIONED != 0
-            self.status[schedule[inexact]] = Status.ILL_CONDITIONED
-            if b is None and n > kernels("graded").LARGEST_BY_JACOBI:
-                self._acquit(schedule[inexact], sizes[inexact])
-            if (unsolved | asymmetric).any():
-                self.on_lapack(schedule[unsolved], sizes[unsolved])
-                self._check(schedule[asymmetric], sizes[asymmetric])
-                self.blank_failures()
+            self._follow_up(taken, flags, taken.n > kernels("graded").LARGEST_BY_JACOBI)
+
+    def one_at_a_time(self, taken: Schedule) -> None:
+        if not has_fast_extra():
+            return self._by_runs(lapack.solve, *_listed(taken))
+        flags, stacks = np.zeros(len(self.a), np.int8), [self.a, self.b, self.basis]
+        for i, x in enumerate(stacks):
+            stacks[i] = x if x is None or x.flags.aligned else x.copy()
+        single.solve(self.host.team(), taken, self.kind(), *stacks, self.w, self.rows, flags)
+        return self._follow_up(taken, flags, True) if np.logical_or.reduce(flags) else None
+
+    def _follow_up(self, taken: Schedule, flags: NDArray, may_be_low_rank: bool) -> None:
+        """Give the portable code what a kernel has flagged."""
+        lanes, (members, sizes) = kernels("solve"), _listed(taken, flags)
+        flags = flags[members]
+        unsolved, asymmetric = flags == lanes.UNSOLVED, flags & lanes.ASYMMETRIC != 0
+        inexact = flags & lanes.ILL_CONDITIONED != 0
+        self.status[members[inexact]] = Status.ILL_CONDITIONED
+        if self.b is None and may_be_low_rank:
+            self._acquit(members[inexact], sizes[inexact])
+        if (unsolved | asymmetric).any():
+            self._by_runs(lapack.solve_portably, members[unsolved], sizes[unsolved])
+            self._check(members[asymmetric], sizes[asymmetric])
+            self.blank_failures()
 
     def copy_scalars(self) -> bool:
         """Solve matrices of order 1, if they are all real and finite."""
@@ -154,29 +155,13 @@ class _Batch:
         self.w[:], self.rows[:] = self.a[:, 0], 1
         return True
 
-    def on_lapack(self, members: NDArray, sizes: NDArray) -> None:
-        """Solve matrices of descending sizes, with one thread for each where that is faster."""
-        tasks, ghosts = list(_runs(members, sizes)), np.arange(self.a.shape[-1])
-        team = self.host.team()
-        spreads = bool(tasks) and routes.spreads(len(tasks), int(sizes[0]), team.size)
-        solve_run = direct.solve if spreads else functools.partial(_solve_in_turn, self.host)
-
-        def work(pieces: Iterator[tuple[int, int]]) -> None:
-            for chosen, n in (task for start, stop in pieces for task in tasks[start:stop]):
-                if self.options.vectors and n < len(ghosts):
-                    self.rows[chosen[:, None], ghosts[n:], ghosts[n:]] = 1
-                if n:
-                    with np.errstate(all="ignore"):
-                        w, rows, status = solve_run(*self._operands(chosen, n), self.options)
-                    self.w[chosen, :n], self.status[chosen] = w, status
-                    if rows is not None:
-                        self.rows[chosen, :n, :n] = rows
-
-        if spreads:
-            with blas.single_threaded():
-                blas.share(work, len(tasks), 1, team)
-        else:
-            work(iter([(0, len(tasks))]))
+    def _by_runs(self, solve_run: Callable[..., Arrays], members: NDArray, sizes: NDArray) -> None:
+        for chosen, n in _runs(members, sizes):
+            with np.errstate(all="ignore"):
+                w, rows, status = solve_run(*self._operands(chosen, n), self.options)
+            self.w[chosen, :n], self.status[chosen] = w, status
+            if rows is not None:
+                self.rows[chosen, :n, :n] = rows
 
     def _acquit(self, members: NDArray, sizes: NDArray) -> None:
         """Clear the matrices that the kernel took for graded, and that are only of low rank."""
@@ -209,6 +194,14 @@ class _Batch:
         self.w[failed] = np.nan
         if self.options.vectors:
             self.rows[failed] = np.nan
+
+
+def _listed(taken: Schedule, flags: NDArray | None = None) -> tuple[NDArray, NDArray]:
+    """Return the members and their sizes. Of a whole stack, those with `flags` are enough."""
+    if len(taken.sizes):
+        return taken.members, taken.sizes
+    members = np.arange(taken.total) if flags is None else np.flatnonzero(flags != 0)
+    return members, np.full(len(members), taken.n)
 
 
 def _runs(members: NDArray, sizes: NDArray) -> Iterator[tuple[NDArray, int]]:

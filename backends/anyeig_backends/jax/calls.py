@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from anyeig.extend import DECLARATIONS
+from anyeig_backends.cpu.plain import SOLVED_AS_GIVEN
 from anyeig_backends.jax import facts, host
-from anyeig_backends.numpy import SOLVED_AS_GIVEN
 
 _Option = str | int | float | np.number
 

@@ -8,6 +8,7 @@ of a scan. A second derivative then comes out wrong, silently. `cotangent_p` is 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -30,6 +31,7 @@ from anyeig.extend import (
 from anyeig_backends import cpu
 from anyeig_backends.jax import host
 
+_LEAST_CALLBACK = 2000  # entries, below which a callback costs more than the kernels gain
 Slots = tuple[bool, ...]  # which entries of a tuple are arrays, and not None
 
 
@@ -196,9 +198,9 @@ def _call_back(*arrays: Array, bound: Bound, specs: Arrays) -> Sequence[Array]:
 def _gains_from_callback(rule: Rule, shape: tuple[int, ...], n: int) -> bool:
     """Tell whether NumPy beats XLA, from the shape of the rule's first output."""
     if isinstance(rule, EighRule):
-        return cpu.route((*shape, n))[0] == "kernel" or cpu.takes_steps(n)
+        return cpu.route((*shape, n))[0] != "lapack" and math.prod(shape) * n >= _LEAST_CALLBACK
     if isinstance(rule, FactorRule):
-        return cpu.route(shape)[0] == "kernel"
+        return cpu.route(shape)[0] == "kernel" and math.prod(shape) >= _LEAST_CALLBACK
     # XLA would compile every step that the search might take.
     return isinstance(rule, FermiLevelRule)
 

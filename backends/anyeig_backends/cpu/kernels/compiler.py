@@ -3,12 +3,14 @@
 import contextlib
 import hashlib
 import pickle
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core import event
 from numba.core.serialize import dumps
 
 from anyeig.extend import broadening, divided, phase, ties
@@ -43,6 +45,38 @@ def kernel(function: Callable[..., Any]) -> Any:
     if cache := getattr(compiled, "_cache", None):  # there is none under NUMBA_DISABLE_JIT
         cache._cache_file = _CheckedFiles(cache._cache_file)
     return compiled
+
+
+def entry_point(compiled: Any, *arguments: Any) -> Callable[..., Any]:
+    """Return a kernel's machine code for arguments like these, which then checks no types.
+
+    Arrays of two or more axes may have any strides, and may be read-only.
+    """
+    kinds = (numba.typeof(x) for x in arguments)
+    return compiled.compile(
+        tuple(
+            numba.types.Array(t.dtype, t.ndim, "A") if getattr(t, "ndim", 0) > 1 else t
+            for t in kinds
+        )
+    )
+
+
+class _Notice(event.Listener):
+    """Tells a user at a terminal, once, why the call takes so long."""
+
+    is_due = True
+
+    def on_start(self, started: Any) -> None:
+        if self.is_due and started.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.is_due = False
+            if sys.stderr is not None and sys.stderr.isatty():
+                print("anyeig: compiling a kernel, about 10 s for each new dtype", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 class _CheckedFiles:

@@ -708,7 +708,7 @@ def stagger(code: _Code, sig: Any, line: Any, _: Any) -> Any:
 
 
 def _entry_addresses(code: _Code, t: Any, line: Any, index: Any) -> Rows:
-    """Count entries along the lanes. A complex vector is its real parts, then its imaginary ones."""
+    """Count entries along the lanes. A complex vector has its real parts first."""
     if t.width == 1:
         return _addresses(code, t, line, index)
     if t.parts == 2:

@@ -72,7 +72,7 @@ from anyeig_backends.cpu.kernels.tridiagonal import (
 )
 
 ASYMMETRIC, ILL_CONDITIONED, UNSOLVED = 1, 2, 4  # flags
-MATRIX, TRIANGULAR_BASIS, FULL_BASIS = 0, 1, 2  # what the metric holds
+NO_METRIC, MATRIX, TRIANGULAR_BASIS, FULL_BASIS = range(4)  # what the metric holds
 
 # Matrices are scaled to this size. Even in float32, squares then stay finite, and the bulge of
 # a QL sweep, which can be as small as eps⁴ of the matrix, keeps a square that is a normal number.

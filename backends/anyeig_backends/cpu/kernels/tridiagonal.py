@@ -42,7 +42,7 @@ SWEEPS_PER_VALUE = 30  # LAPACK's limit
 
 @inline
 def householder(alpha: Lanes, rest: Lanes, negligible: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """Return (s, τ, β) for a vector x that ends in α, and whose other entries' squares sum to `rest`.
+    """Return (s, τ, β) for a vector x that ends in α, and whose other squares sum to `rest`.
 
     With u = (s·x₀, s·x₁, …, 1), (I − τ u uᴴ)ᴴ maps x to the real β times its last unit vector.
     """

@@ -3,6 +3,7 @@
 Like the kernel on groups it diagnoses nothing, and it sets the same flags.
 """
 
+import math
 from typing import Any
 
 from anyeig_backends.cpu.kernels.compiler import kernel
@@ -74,6 +75,7 @@ from anyeig_backends.cpu.kernels.solve import (
     FULL_BASIS,
     ILL_CONDITIONED,
     MATRIX,
+    NO_METRIC,
     UNSOLVED,
     has_grown,
     is_asymmetric,
@@ -83,7 +85,6 @@ from anyeig_backends.cpu.kernels.solve import (
     unit_of,
 )
 
-NO_BASIS = -1
 _TAKEN_ROWS = 4
 _ENTRIES_PER_CALL = 2**27  # of the reduction, so that Ctrl-C gets in
 
@@ -107,7 +108,7 @@ def take(
             mean, size, asymmetry, poison = take_mean(rows[j], columns[j], size, asymmetry, poison)
             set_entry(out, j, mean)
     line(memory, layout, STATE)[A_SIZE] = found = largest(size + abs_squared(poison))
-    if not found * 0 == 0:
+    if not math.isfinite(found):
         return UNSOLVED
     return ASYMMETRIC * bits_of(is_asymmetric(zero + found, zero + largest(asymmetry), noise))
 
@@ -135,7 +136,7 @@ def normalize(memory: Any, layout: Layout) -> int:
     for i in range(2 * layout.seats + 1):
         as_integers(numbers(memory, layout.counters + 16 * i))[0] = 0
     line(memory, layout, STATE)[UNIT] = largest(unit)
-    return UNSOLVED * (not largest(size + abs_squared(poison)) * 0 == 0)
+    return UNSOLVED * (not math.isfinite(largest(size + abs_squared(poison))))
 
 
 @kernel
@@ -157,10 +158,10 @@ def finish_vectors(
         for i in range(n):
             panel[i, 0] = found[i, task]
         reflect(memory, layout, panel, spare)
-        for top in range(0, 0 if kind == NO_BASIS else n, tile_height(panel)):
+        for top in range(0, 0 if kind == NO_METRIC else n, tile_height(panel)):
             rows = strip(member(basis, m), top, n, TILE_ROWS)
             tile_at(spare, top)[0] = multiply_rows(rows, panel, 0 if kind == FULL_BASIS else top, n)
-        result, first = panel if kind == NO_BASIS else spare, task * lane_count(panel)
+        result, first = panel if kind == NO_METRIC else spare, task * lane_count(panel)
         count = min(lane_count(panel), n - first)
         if bits_of(fix_phase(transpose(result)[0], n)) & (1 << count) - 1:
             flags = UNSOLVED
@@ -181,10 +182,10 @@ def judge(
         d[i] = d[i] * state[UNIT]
         w[m, i] = largest(d[i])
     radius, a_size, order = maximum(abs(d[0]), abs(d[n - 1])), zero + state[A_SIZE], zero + n
-    flags, balance = UNSOLVED * (not largest(radius) * 0 == 0), zero + 1.0
+    flags, balance = UNSOLVED * (not math.isfinite(largest(radius))), zero + 1.0
     for i in range(n):
-        weights[i] = zero + 1.0 if kind == NO_BASIS else real(member(b, m)[i, i])
-    if kind != NO_BASIS:
+        weights[i] = zero + 1.0 if kind == NO_METRIC else real(member(b, m)[i, i])
+    if kind != NO_METRIC:
         b_size, balance, condition = measure_metric(member(basis, m), kind, weights, n, order)
         if kind == MATRIX and not largest(condition) < singular_limit:
             return UNSOLVED

@@ -156,7 +156,7 @@ def wait_for(counter: Any, value: int, patience: int) -> int:
 def tridiagonalize(
     memory: Any, layout: Layout, top: int, bottom: int, seat: int, start: int, stop: int
 ) -> None:
-    """Reduce rows `bottom` − 1 up to `top`. Task 0 leads, and each other one offers to do a part."""
+    """Reduce rows `bottom` − 1 up to `top`. Task 0 leads, and each other offers to do a part."""
     n, a = layout.n, matrix_at(memory, layout, layout.reflectors)
     lines, turn = (
         view(memory, 0, 2 * layout.stride, REGISTER_BYTES),
