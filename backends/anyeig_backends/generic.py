@@ -24,6 +24,9 @@ class GenericBackend:
     ) -> Any:
         return function(*args, **kwargs)
 
+    def plan(self, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+        return self.call
+
     def apply(self, rule: Rule, *inputs: Array) -> Arrays:
         with self.exact_arithmetic():
             return rule.forward(self, *inputs)

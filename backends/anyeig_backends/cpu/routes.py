@@ -9,11 +9,11 @@ from anyeig_backends.cpu.host import has_fast_extra
 LARGEST_IN_LANES = 64  # beyond this a group overflows the cache, and one matrix at a time wins
 _LARGEST_PRODUCT = 160  # for products in lanes, beyond which BLAS wins
 _SMALLEST_PRODUCTS = (64, 4), (128, 8), (_LARGEST_PRODUCT, 32)  # by order: fewer leave lanes idle
-_SMALLEST_SHARED = 192  # the order from which threads gain more than it costs to wake them
+_SMALLEST_SHARED = 96  # the order from which threads gain more than it costs to wake them
 
 # Estimates, which have not been tuned.
-_ROWS_PER_THREAD = 96
-_LARGEST_UNSHARED = 600  # beyond this, a solve in one piece would keep Ctrl-C waiting
+_ROWS_PER_THREAD = 48
+LARGEST_UNWATCHED = 800  # beyond this, a solve on the calling thread would keep Ctrl-C waiting
 _SECONDS_PER_RUN = 4e-4  # enough to hide the Python around a call of LAPACK
 
 
@@ -52,7 +52,7 @@ def multiplies_on_kernel(count: int, n: int) -> bool:
 
 def count_in_turn(count: int, n: int, cores: int) -> int:
     """Return how many of these matrices get all the cores in turn. The rest get one core each."""
-    if n > _LARGEST_UNSHARED:
+    if n > LARGEST_UNWATCHED:
         return count
     left_over = count % cores
     return (

@@ -131,3 +131,16 @@ def run_range(
             kernel(*arguments, *piece)
 
     share(work, count, 1, seconds, team)
+
+
+def watch(task: Callable[[], None], count: int, abandon: Callable[[], None]) -> None:
+    """Call a long `task` on `count` other threads, so that this one is free to take Ctrl-C."""
+    workers = [threading.Thread(target=task, name="anyeig", daemon=True) for _ in range(count)]
+    try:
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+    except BaseException:
+        abandon()
+        raise

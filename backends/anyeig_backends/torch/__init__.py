@@ -10,13 +10,35 @@ from torch.autograd import forward_ad
 
 from anyeig.extend import Array, Arrays, Rule
 from anyeig_backends import cpu
+from anyeig_backends.cpu import plain
 from anyeig_backends.cuda.torch import TorchGpu
 from anyeig_backends.generic import GenericBackend
 from anyeig_backends.torch import autograd, facts, threads
 from anyeig_backends.torch import namespace as xp
 
+_PLAIN = torch.float32, torch.float64, torch.complex64, torch.complex128
+
 
 class TorchBackend(GenericBackend):
+    def plan(self, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+        for x in arguments:
+            if not (
+                type(x) is torch.Tensor and self.signature(x) and x.is_cpu and x.dtype in _PLAIN
+            ):
+                return self.call
+        views = (x.numpy(force=True) for x in arguments)
+        run = plain.plan(self.team, lambda *_: None, function, *views)
+
+        def call(function: Callable[..., Any], args: Arrays, kwargs: dict[str, Any]) -> Any:
+            if kwargs or self.is_tracked(*args):
+                return function(*args, **kwargs)
+            found = run(function, [x.numpy(force=True) for x in args], kwargs)
+            if isinstance(found, tuple):
+                return tuple.__new__(type(found), map(torch.from_numpy, found))
+            return function(*args) if found is None else torch.from_numpy(found)
+
+        return call if run else self.call
+
     def apply(self, rule: Rule, *inputs: Array) -> Arrays:
         if torch.compiler.is_compiling():
             # Importing this module imports dynamo, which takes seconds.
@@ -88,16 +110,16 @@ class TorchBackend(GenericBackend):
         return x.is_cpu and self.is_readable(x)
 
     def is_tracked(self, *arrays: Array) -> bool:
-        present = [x for x in arrays if x is not None]
-        if torch.compiler.is_compiling():
-            return bool(present)
-        recording = torch.is_grad_enabled()
-        return any(
-            (recording and x.requires_grad)
-            or is_functorch_wrapped_tensor(x)
-            or forward_ad.unpack_dual(x).tangent is not None
-            for x in present
-        )
+        is_compiling = torch.compiler.is_compiling()
+        for x in arrays:
+            if x is not None and (
+                is_compiling
+                or (x.requires_grad and torch.is_grad_enabled())
+                or is_functorch_wrapped_tensor(x)
+                or forward_ad.unpack_dual(x).tangent is not None
+            ):
+                return True
+        return False
 
     def has_room(self, size: int, like: Array) -> bool:
         if like.is_cuda:

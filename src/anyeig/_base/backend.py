@@ -63,6 +63,9 @@ class Backend(Protocol):
     ) -> Any:
         """Return `function(*args, **kwargs)`, for a public function of dense matrices."""
 
+    def plan(self, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+        """Return `call`, or something faster for the arguments that share these signatures."""
+
     # Autodiff
 
     def apply(self, rule: Rule, *inputs: Array) -> Arrays:

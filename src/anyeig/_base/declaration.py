@@ -94,9 +94,12 @@ def declare(*matrices: str, **fields: Any) -> Callable[[F], F]:
     `Backend.call`, which may compile it or run it chunk by chunk."""
 
     def decorate(function: F) -> F:
+        find_caller = planned(functools.partial(_find_caller, function))
+
         @functools.wraps(function)
         def public(*args: Any, **kwargs: Any) -> Any:
-            return _find_caller(*args, *kwargs.values())(function, args, kwargs)
+            call = find_caller(*args, *kwargs.values()) if kwargs else find_caller(*args)
+            return call(function, args, kwargs)
 
         parameters = tuple(inspect.signature(function).parameters)
         DECLARATIONS[function] = Declaration(public, parameters, matrices, **fields)
@@ -105,8 +108,7 @@ def declare(*matrices: str, **fields: Any) -> Callable[[F], F]:
     return decorate
 
 
-@planned
-def _find_caller(*arguments: Any) -> Callable[..., Any]:
+def _find_caller(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     backend, first, entries, may_round = None, (), 1, False
     for x in arguments:
         x = getattr(x, "b", x)  # a Metric belongs to the library of its b
@@ -122,7 +124,7 @@ def _find_caller(*arguments: Any) -> Callable[..., Any]:
         return lambda function, args, kwargs: function(*args, **kwargs)
     if may_round or entries > _FEW_ENTRIES:
         return functools.partial(_call_with_care, backend, entries > _FEW_ENTRIES)
-    return backend.call
+    return backend.plan(function, *arguments)
 
 
 def _call_with_care(

@@ -27,12 +27,23 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 def step(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return _unspecialised(numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a step of an inner loop into its callers."""
-    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    return _unspecialised(
+        numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    )
+
+
+def _unspecialised(compiled: Any) -> Any:
+    """Keep numba from compiling a function again for each constant that it is called with."""
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: template(
+        tuple(map(numba.types.unliteral, kinds)), named
+    )
+    return compiled
 
 
 def kernel(function: Callable[..., Any]) -> Any:

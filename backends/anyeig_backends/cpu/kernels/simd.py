@@ -876,6 +876,11 @@ def raise_to(code: _Code, sig: Any, counter: Any, value: Any) -> Any:
 
 
 @_define(lambda _: types.int32)
+def advance(code: _Code, sig: Any, counter: Any) -> Any:
+    return code.ir.atomic_rmw("add", counter, _I32(1), "acq_rel")
+
+
+@_define(lambda _: types.int32)
 def observe(code: _Code, sig: Any, counter: Any) -> Any:
     """Read such a counter, and so see all that was written before it was raised."""
     return code.ir.load_atomic(counter, "acquire", 4)

@@ -6,14 +6,13 @@ Like the kernel on groups it diagnoses nothing, and it sets the same flags.
 import math
 from typing import Any
 
-from anyeig_backends.cpu.kernels.compiler import kernel
+from anyeig_backends.cpu.kernels.compiler import kernel, step
 from anyeig_backends.cpu.kernels.graded import has_small_row, is_wide, least_on_diagonal
 from anyeig_backends.cpu.kernels.phase import fix_phase
 from anyeig_backends.cpu.kernels.simd import (
-    REGISTER_BYTES,
     TILE_ROWS,
+    VECTOR_BYTES,
     abs_squared,
-    as_integers,
     as_real,
     bits_of,
     full_like,
@@ -22,7 +21,6 @@ from anyeig_backends.cpu.kernels.simd import (
     largest,
     maximum,
     member,
-    numbers,
     part_count,
     real,
     set_entry,
@@ -31,9 +29,9 @@ from anyeig_backends.cpu.kernels.simd import (
     view,
     where,
 )
+from anyeig_backends.cpu.kernels.single.crew import DONE, FLAGS, counter, draw, task
 from anyeig_backends.cpu.kernels.single.layout import (
     A_SIZE,
-    PANELS,
     PLAIN,
     STATE,
     UNIT,
@@ -49,6 +47,7 @@ from anyeig_backends.cpu.kernels.single.layout import (
     panels,
     plain_lines,
     tridiagonal_vectors,
+    vector_lines,
 )
 from anyeig_backends.cpu.kernels.single.panels import (
     multiply_rows,
@@ -64,6 +63,7 @@ from anyeig_backends.cpu.kernels.single.reduction import (
 )
 from anyeig_backends.cpu.kernels.single.tree import (
     LARGEST_LEAF,
+    columns_per_task,
     combine_vectors,
     find_values,
     order_values,
@@ -86,10 +86,9 @@ from anyeig_backends.cpu.kernels.solve import (
 )
 
 _TAKEN_ROWS = 4
-_ENTRIES_PER_CALL = 2**27  # of the reduction, so that Ctrl-C gets in
 
 
-@kernel
+@step
 def take(
     memory: Any, layout: Layout, stack: Any, m: int, offset: int, whole: bool, noise: float
 ) -> int:
@@ -113,7 +112,7 @@ def take(
     return ASYMMETRIC * bits_of(is_asymmetric(zero + found, zero + largest(asymmetry), noise))
 
 
-@kernel
+@step
 def normalize(memory: Any, layout: Layout) -> int:
     """Scale the matrix exactly, to a size near 1, and ready its reduction. Return flags."""
     n, a = layout.n, matrix_at(memory, layout, layout.reflectors)
@@ -130,16 +129,14 @@ def normalize(memory: Any, layout: Layout) -> int:
     for i in range(n):
         for j in range(i // width + 1):
             a[i, j] = a[i, j] * inverse
-    lines = view(memory, 0, 2 * layout.stride, REGISTER_BYTES)
+    lines = vector_lines(memory, layout)
     for j in range(n // width + 1):
         lines[U, j], lines[Q, j] = 0.0, 0.0
-    for i in range(2 * layout.seats + 1):
-        as_integers(numbers(memory, layout.counters + 16 * i))[0] = 0
     line(memory, layout, STATE)[UNIT] = largest(unit)
     return UNSOLVED * (not math.isfinite(largest(size + abs_squared(poison))))
 
 
-@kernel
+@step
 def finish_vectors(
     memory: Any,
     layout: Layout,
@@ -148,28 +145,26 @@ def finish_vectors(
     v: Any,
     m: int,
     seat: int,
-    start: int,
-    stop: int,
+    panel_index: int,
 ) -> int:
     """Undo both reductions on panels of vectors, fix their phase, and write them as rows."""
     n, found, flags = layout.n, tridiagonal_vectors(memory, layout, 0)[1], 0
     panel, spare = panels(memory, layout, seat, 0), panels(memory, layout, seat, 1)
-    for task in range(start, stop):
-        for i in range(n):
-            panel[i, 0] = found[i, task]
-        reflect(memory, layout, panel, spare)
-        for top in range(0, 0 if kind == NO_METRIC else n, tile_height(panel)):
-            rows = strip(member(basis, m), top, n, TILE_ROWS)
-            tile_at(spare, top)[0] = multiply_rows(rows, panel, 0 if kind == FULL_BASIS else top, n)
-        result, first = panel if kind == NO_METRIC else spare, task * lane_count(panel)
-        count = min(lane_count(panel), n - first)
-        if bits_of(fix_phase(transpose(result)[0], n)) & (1 << count) - 1:
-            flags = UNSOLVED
-        unpack(result, member(v, m), first, count, 0, n)
+    for i in range(n):
+        panel[i, 0] = found[i, panel_index]
+    reflect(memory, layout, panel, spare)
+    for top in range(0, 0 if kind == NO_METRIC else n, tile_height(panel)):
+        rows = strip(member(basis, m), top, n, TILE_ROWS)
+        tile_at(spare, top)[0] = multiply_rows(rows, panel, 0 if kind == FULL_BASIS else top, n)
+    result, first = panel if kind == NO_METRIC else spare, panel_index * lane_count(panel)
+    count = min(lane_count(panel), n - first)
+    if bits_of(fix_phase(transpose(result)[0], n)) & (1 << count) - 1:
+        flags = UNSOLVED
+    unpack(result, member(v, m), first, count, 0, n)
     return flags
 
 
-@kernel
+@step
 def judge(
     memory: Any, layout: Layout, a: Any, b: Any, basis: Any, kind: int, limits: Any, w: Any, m: int
 ) -> int:
@@ -206,7 +201,7 @@ def judge(
 @kernel
 def solve_members(
     memory: Any,
-    shape: tuple[int, int, int],
+    seats: int,
     members: Any,
     sizes: Any,
     a: Any,
@@ -217,51 +212,80 @@ def solve_members(
     w: Any,
     v: Any,
     flags: Any,
+    seat: int,
     start: int,
     stop: int,
 ) -> int:
     """Solve some matrices of a stack, and return all their flags. `v`, unless empty, gets rows.
 
-    `shape` is the arguments of `lay_out` after n. `members` and `sizes` list the matrices and their
-    orders, or are empty. For the `kind` MATRIX, `basis` is scratch memory for one inverse factor.
-
-    This is also run as Python, with each stage spread over threads.
+    `members` and `sizes` list the matrices and their orders, or are empty. For the `kind` MATRIX,
+    `basis` is scratch memory for one inverse factor. With several `seats` there is one matrix, the
+    counters start at 0, and any of the seats may call this at once.
     """
-    (width, parts, seats), vectors, zero, worst = shape, len(v) > 0, start * 0, 0
+    like, vectors, one, worst = view(memory, 0, 0, VECTOR_BYTES), len(v) > 0, seat * 0 + 1, 0
+    width, noise, b_flags = lane_count(like), limits[0], 0
     for index in range(start, stop):
         m, n = (members[index], sizes[index]) if len(sizes) else (index, w.shape[1])
-        layout, count, found = lay_out(n, width, parts, seats), (n + width - 1) // width, 0
-        if b is not None and kind == MATRIX:
-            found |= take(memory, layout, b, m, layout.halves, n < 0, limits[0])
-            factorize(memory, layout, zero, zero, count)
-            invert(memory, layout, basis, zero, zero, count)
-        offset = layout.reflectors if b is None else layout.halves
-        found |= take(memory, layout, a, m, offset, offset == layout.halves, limits[0])
-        if b is not None:
-            transform(memory, layout, basis, m, kind == FULL_BASIS, zero, zero, count)
-        found |= normalize(memory, layout)
+        layout, count = lay_out(n, width, part_count(like), seats), (n + width - 1) // width
+        found = counter(memory, FLAGS, 0)
+        for kind_of_counter in range(DONE + 1 if seats == 1 else 0):
+            counter(memory, kind_of_counter, 0)[0] = counter(memory, kind_of_counter, 0)[1] = 0
 
-        if not found & UNSOLVED:
-            bottom = n
-            while bottom:
-                top = max(bottom - max(_ENTRIES_PER_CALL // bottom**2, 8), 0)
-                tridiagonalize(memory, layout, top, bottom, zero, zero, seats)
-                bottom = top
-            depth = zero
+        if b is not None and kind == MATRIX and (index == start or len(b) > 1 or len(sizes)):
+            while draw(memory, seat, one):
+                found[0] = b_flags = take(memory, layout, b, m, layout.halves, n < 0, noise)
+            while draw(memory, seat, count):
+                factorize(memory, layout, seat, task(memory, seat))
+            while draw(memory, seat, count):
+                invert(memory, layout, basis, seat, task(memory, seat))
+        elif b_flags:
+            found[0] = b_flags
+        offset = layout.reflectors if b is None else layout.halves
+        while draw(memory, seat, one):
+            found[1] = take(memory, layout, a, m, offset, offset == layout.halves, noise)
+        if b is not None:
+            while draw(memory, seat, count):  # the longest first
+                transform(
+                    memory,
+                    layout,
+                    basis,
+                    m,
+                    kind == FULL_BASIS,
+                    seat,
+                    count - 1 - task(memory, seat),
+                )
+        while draw(memory, seat, one):
+            found[0] |= found[1] | normalize(memory, layout)
+
+        if not found[0] & UNSOLVED:
+            while draw(memory, seat, seats):
+                tridiagonalize(memory, layout, task(memory, seat))
+            depth = one - 1
             while n > LARGEST_LEAF << depth:
                 depth += 1
-            found |= solve_leaves(memory, layout, depth, vectors)
+            while draw(memory, seat, one + vectors):
+                if task(memory, seat):
+                    multiply_reflectors(memory, layout)
+                else:
+                    found[0] |= solve_leaves(memory, layout, depth, vectors)
             for level in range(depth - 1, -1, -1):
-                tasks = ((n - 1 >> level) // (PANELS * width) + 1) << level
-                set_aside(memory, layout, level)
-                found |= find_values(memory, layout, level, zero, zero, tasks)
-                order_values(memory, layout, level, vectors or level > 0, zero, zero, tasks)
-                if vectors or level:
-                    combine_vectors(memory, layout, level, vectors, zero, zero, tasks)
-            if vectors:
-                multiply_reflectors(memory, layout)
-                found |= finish_vectors(memory, layout, basis, kind, v, m, zero, zero, count)
-            found |= judge(memory, layout, a, a if b is None else b, basis, kind, limits, w, m)
-        flags[m] = found = UNSOLVED if found & UNSOLVED else found
-        worst |= found
+                tasks = (n - 1 >> level) // columns_per_task(layout, level, width) + 1 << level
+                while draw(memory, seat, one):
+                    set_aside(memory, layout, level)
+                while draw(memory, seat, tasks):
+                    if find_values(memory, layout, level, task(memory, seat)):
+                        found[0] = UNSOLVED
+                while draw(memory, seat, tasks):
+                    order_values(memory, layout, level, vectors or level > 0, task(memory, seat))
+                while draw(memory, seat, tasks * (vectors or level > 0)):
+                    combine_vectors(memory, layout, level, vectors, seat, task(memory, seat))
+            while draw(memory, seat, count * vectors):
+                if finish_vectors(memory, layout, basis, kind, v, m, seat, task(memory, seat)):
+                    found[0] = UNSOLVED
+            while draw(memory, seat, one):
+                found[0] |= judge(
+                    memory, layout, a, a if b is None else b, basis, kind, limits, w, m
+                )
+        flags[m] = UNSOLVED if found[0] & UNSOLVED else found[0]
+        worst |= found[0]
     return worst

@@ -13,14 +13,14 @@ from anyeig_backends.cpu.kernels.simd import (
     part_count,
     view,
 )
+from anyeig_backends.cpu.kernels.single.crew import CACHE_LINE, OWN
 
 PLAIN = 0  # the size of vector that stands for single numbers
 PANELS = 4  # that a seat holds; a product reads its other factor once for so many
 # The lines, each as long as a complex row.
 D, E, TAU, WEIGHTS, STATE, U, V, Q, DOTS, PARTIAL_SUMS = range(10)
-UNIT, NORM, A_SIZE, B_SIZE, BALANCE, CONDITION = range(6)  # the entries of STATE
+UNIT, NORM, A_SIZE = range(3)  # the entries of STATE
 MERGE_LISTS = 16
-_CACHE_LINE = 16  # real numbers, at most
 
 
 class Layout(NamedTuple):
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     rows: int  # n, rounded up to whole tiles
     stride: int  # of a real row: an odd number of vectors, so that a column fills the whole cache
     seats: int
-    counters: int  # where each region begins, after the lines
+    lines: int  # where each region begins, after the counters
     gram: int
     lists: int
     reflectors: int
@@ -47,15 +47,15 @@ def lay_out(n: int, width: int, parts: int, seats: int) -> Layout:
         stride + n // 8 * width + width,
         PANELS * ((rows + 16) * width + stride),
     )
-    counters = (PARTIAL_SUMS + seats) * 2 * stride
-    gram = counters + (2 * seats + 2) * _CACHE_LINE
+    lines = (OWN + 3 * seats) * CACHE_LINE
+    gram = lines + (PARTIAL_SUMS + seats) * 2 * stride
     lists = gram + rows * 8
     reflectors = lists + MERGE_LISTS * list_length
     halves = reflectors + rows * stride * parts
     private = halves + 2 * rows * stride
-    end = private + seats * seat_length + _CACHE_LINE
+    end = private + seats * seat_length + CACHE_LINE
     return Layout(
-        n, rows, stride, seats, counters, gram, lists, reflectors, halves, private,
+        n, rows, stride, seats, lines, gram, lists, reflectors, halves, private,
         list_length, seat_length, end,
     )  # fmt: skip
 
@@ -63,12 +63,17 @@ def lay_out(n: int, width: int, parts: int, seats: int) -> Layout:
 @inline
 def line(memory: Any, layout: Layout, which: int) -> Any:
     """Point at a line of real numbers."""
-    return numbers(memory, which * 2 * layout.stride)
+    return numbers(memory, layout.lines + which * 2 * layout.stride)
 
 
 @inline
 def plain_lines(memory: Any, layout: Layout) -> Grid:
-    return view(memory, 0, 2 * layout.stride, PLAIN)
+    return view(memory, layout.lines, 2 * layout.stride, PLAIN)
+
+
+@inline
+def vector_lines(memory: Any, layout: Layout) -> Grid:
+    return view(memory, layout.lines, 2 * layout.stride, REGISTER_BYTES)
 
 
 @inline

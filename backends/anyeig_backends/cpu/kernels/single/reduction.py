@@ -3,32 +3,28 @@
 Each step makes one pass: it applies the last step's update A − u qᴴ − q uᴴ, and multiplies by the
 new reflector v. Blocks on the diagonal, a register wide, are held whole.
 
-Threads share a pass by blocks of rows. Each part of it goes to whichever thread claims it first, so
-the leader never waits for one that has not begun, and the sums do not depend on who did what.
+Threads share a pass by blocks of rows. A part stays with one thread, whose cache holds it, unless
+the leader finds it unclaimed. The sums do not depend on who did what.
 """
 
 from typing import Any
 
-from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
+from anyeig_backends.cpu.kernels.compiler import inline, step
 from anyeig_backends.cpu.kernels.simd import (
-    REGISTER_BYTES,
     TILE_ROWS,
     Grid,
     Lanes,
     abs_squared,
     add_product,
-    as_integers,
     conj,
     entry,
     epsilon,
     flush_subnormals,
     full_like,
-    give_way,
     lane_count,
     lane_numbers,
     lane_sum,
     largest,
-    numbers,
     observe,
     part_count,
     raise_to,
@@ -39,6 +35,7 @@ from anyeig_backends.cpu.kernels.simd import (
     view,
     where,
 )
+from anyeig_backends.cpu.kernels.single.crew import CLAIMED, DONE, TURN, counter, wait_for
 from anyeig_backends.cpu.kernels.single.layout import (
     DOTS,
     NORM,
@@ -55,6 +52,7 @@ from anyeig_backends.cpu.kernels.single.layout import (
     line,
     matrix_at,
     plain_lines,
+    vector_lines,
 )
 from anyeig_backends.cpu.kernels.single.panels import (
     NO_END,
@@ -68,14 +66,6 @@ from anyeig_backends.cpu.kernels.tridiagonal import householder
 
 _PASS_ROWS = TILE_ROWS // 2  # each keeps three factors and a sum in registers
 LEAST_SHARED = 128  # the order below which a pass is shorter than its messages between cores
-_SPINS, _PATIENCE = 2000, 40_000  # looks at a counter before a thread gives way, and gives up
-TURN, CLAIMED, DONE = range(3)
-
-
-@inline
-def counter(memory: Any, layout: Layout, kind: int, part: int) -> Any:
-    """Point at a count of steps, on a cache line of its own."""
-    return as_integers(numbers(memory, layout.counters + 16 * (kind + 2 * part)))
 
 
 @step
@@ -142,51 +132,37 @@ def prepare_update(a: Grid, lines: Grid, k: int, tau: Lanes, parts: int) -> None
 
 
 @step
-def wait_for(counter: Any, value: int, patience: int) -> int:
-    """Return the counter once it has reached a value, or when patience runs out."""
-    for look in range(patience):
-        if observe(counter) >= value:
-            break
-        if look > _SPINS:
-            give_way()
-    return observe(counter)
-
-
-@kernel
-def tridiagonalize(
-    memory: Any, layout: Layout, top: int, bottom: int, seat: int, start: int, stop: int
-) -> None:
-    """Reduce rows `bottom` − 1 up to `top`. Task 0 leads, and each other offers to do a part."""
-    n, a = layout.n, matrix_at(memory, layout, layout.reflectors)
-    lines, turn = (
-        view(memory, 0, 2 * layout.stride, REGISTER_BYTES),
-        counter(memory, layout, TURN, 0),
+def tridiagonalize(memory: Any, layout: Layout, task: int) -> None:
+    """Task 0 leads, and each other task offers to do one part of every pass."""
+    n, a, lines = (
+        layout.n,
+        matrix_at(memory, layout, layout.reflectors),
+        vector_lines(memory, layout),
     )
     d, e, taus = line(memory, layout, D), line(memory, layout, E), plain_lines(memory, layout)[TAU]
-    was_flushing, k, tau = flush_subnormals(a, True), bottom - 1, taus[0]
-    while k >= max(top, LEAST_SHARED if start else 1):
+    was_flushing, k, tau, turn = flush_subnormals(a, True), n - 1, taus[0], counter(memory, TURN, 0)
+    while k >= (LEAST_SHARED if task else 1):
         parts = layout.seats if k >= LEAST_SHARED else 1
-        if start:
-            reached = wait_for(turn, n - k, _PATIENCE)
-            if reached < n - k:
+        if task:
+            if not wait_for(memory, turn, n - k):
                 break
-            k, first, last = n - reached, start, stop
+            k = n - observe(turn)
         else:
             corner, tau, beta = make_reflector(a, lines, k)
-            d[k], e[k - 1], taus[k], first, last = largest(corner), largest(beta), tau, 0, parts
+            d[k], e[k - 1], taus[k] = largest(corner), largest(beta), tau
             if parts > 1:
                 raise_to(turn, n - k)
-        for part in range(first, last):
-            if parts == 1 or raise_to(counter(memory, layout, CLAIMED, part), n - k) < n - k:
+        for part in range(task, task + 1 if task else parts):
+            if parts == 1 or raise_to(counter(memory, CLAIMED, part), n - k) < n - k:
                 update_and_multiply(a, lines, k, part, parts)
                 if parts > 1:
-                    raise_to(counter(memory, layout, DONE, part), n - k)
-        if not start:
-            for part in range(1, parts):
-                wait_for(counter(memory, layout, DONE, part), n - k, 2**62)
+                    raise_to(counter(memory, DONE, part), n - k)
+        if not task:
+            for part in range(parts if parts > 1 else 0):
+                k *= wait_for(memory, counter(memory, DONE, part), n - k)
             prepare_update(a, lines, k, tau, parts)
         k -= 1
-    if not start and not top:
+    if not task:
         d[0] = largest(real(entry(a[0], 0) - entry(lines[U], 0) * conj(entry(lines[Q], 0)) * 2.0))
         a[0, 0], taus[0], e[n - 1], norm = 0.0, 0.0, 0.0, d[0] * 0
         for i in range(n):
@@ -200,7 +176,7 @@ def gram_of(memory: Any, layout: Layout) -> Grid:
     return view(memory, layout.gram, 8, PLAIN)
 
 
-@kernel
+@step
 def multiply_reflectors(memory: Any, layout: Layout) -> None:
     """Find the products uᵢᴴ uⱼ within each tile of reflectors."""
     a, gram = matrix_at(memory, layout, layout.reflectors), gram_of(memory, layout)

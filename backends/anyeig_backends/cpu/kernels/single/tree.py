@@ -8,7 +8,7 @@ first and last row of a block are kept: they are all that the values depend on.
 import math
 from typing import Any, NamedTuple
 
-from anyeig_backends.cpu.kernels.compiler import inline, kernel
+from anyeig_backends.cpu.kernels.compiler import inline, step
 from anyeig_backends.cpu.kernels.simd import (
     REGISTER_BYTES,
     TILE_ROWS,
@@ -55,7 +55,7 @@ from anyeig_backends.cpu.kernels.single.secular import exact_z, find_roots
 from anyeig_backends.cpu.kernels.solve import UNSOLVED, rank_values
 from anyeig_backends.cpu.kernels.tridiagonal import SWEEPS_PER_VALUE, chase, deflate
 
-LARGEST_LEAF = 12
+LARGEST_LEAF = 8
 # Leaves are solved at this scale, at which the bulge of a sweep keeps a normal square in float32.
 _LEAF_SCALE = 2.0**36
 _FAR = 1e30  # the origin of a column that is no root
@@ -85,7 +85,7 @@ def ql_iteration(d: Line, e: Line, z: Grid, n: int, columns: int, norm: float) -
     return False
 
 
-@kernel
+@step
 def solve_leaves(memory: Any, layout: Layout, level: int, vectors: bool) -> int:
     """Return the flags. Each cut takes its coupling from the two diagonal entries beside it."""
     diagonal, couplings = line(memory, layout, D), line(memory, layout, E)
@@ -166,7 +166,7 @@ def merge_at(memory: Any, layout: Layout, level: int, block: int) -> Merge:
     )  # fmt: skip
 
 
-@kernel
+@step
 def set_aside(memory: Any, layout: Layout, level: int) -> None:
     """Deflate: list the poles of each merge in order, without those that rounding alone couples."""
     vectors, couplings = tridiagonal_vectors(memory, layout, level + 1)[0], line(memory, layout, E)
@@ -206,47 +206,49 @@ def set_aside(memory: Any, layout: Layout, level: int) -> None:
 
 
 @inline
+def columns_per_task(layout: Layout, level: int, width: int) -> int:
+    """More panels at a time read the old vectors less often, once those outgrow the cache."""
+    return min(1 + (layout.n >> level) // 256, PANELS) * width
+
+
+@inline
 def task_of(memory: Any, layout: Layout, level: int, task: int) -> tuple[Merge, int, int]:
     """Return a merge, and the range of its roots or columns that a task takes."""
-    length = PANELS * lane_count(view(memory, 0, 0, VECTOR_BYTES))
+    length = columns_per_task(layout, level, lane_count(view(memory, 0, 0, VECTOR_BYTES)))
     first = (task >> level) * length
     return merge_at(memory, layout, level, task & (1 << level) - 1), first, first + length
 
 
-@kernel
-def find_values(memory: Any, layout: Layout, level: int, seat: int, start: int, stop: int) -> int:
+@step
+def find_values(memory: Any, layout: Layout, level: int, task: int) -> int:
     """Solve the secular equations, and return the flags."""
     flags = 0
-    for task in range(start, stop):
-        m, first, last = task_of(memory, layout, level, task)
-        k = m.counts[0] + 0
-        for j in range(first, min(last, k), lane_count(read(m.poles, REGISTER_BYTES))):
-            below = minimum(read(at(m.poles, j), REGISTER_BYTES), m.poles[k - 1])
-            above = read(at(m.poles, j + 1), REGISTER_BYTES)
-            origin, offset, has_converged = find_roots(m.poles, m.weights, k, j, below, above)
-            write(at(m.origins, j), origin)
-            write(at(m.offsets, j), offset)
-            flags = flags if has_converged else UNSOLVED
+    m, first, last = task_of(memory, layout, level, task)
+    k = m.counts[0] + 0
+    for j in range(first, min(last, k), lane_count(read(m.poles, REGISTER_BYTES))):
+        below = minimum(read(at(m.poles, j), REGISTER_BYTES), m.poles[k - 1])
+        above = read(at(m.poles, j + 1), REGISTER_BYTES)
+        origin, offset, has_converged = find_roots(m.poles, m.weights, k, j, below, above)
+        write(at(m.origins, j), origin)
+        write(at(m.offsets, j), offset)
+        flags = flags if has_converged else UNSOLVED
     return flags
 
 
-@kernel
-def order_values(
-    memory: Any, layout: Layout, level: int, vectors: bool, seat: int, start: int, stop: int
-) -> None:
+@step
+def order_values(memory: Any, layout: Layout, level: int, vectors: bool, task: int) -> None:
     """Sort the roots in among the values that rest, and correct z if vectors are to follow."""
-    for task in range(start, stop):
-        m, first, last = task_of(memory, layout, level, task)
-        k, size, d, j = m.counts[0] + 0, m.hi - m.lo, at(line(memory, layout, D), m.lo), 0
-        for column in range(0 if first else size):
-            root, rest = m.origins[j] + m.offsets[j], m.resting_values[column - j]
-            is_root = (j < k) & ((column - j == size - k) | (root <= rest))
-            d[column], m.sources[column] = (root, -1) if is_root else (rest, m.resting[column - j])
-            m.column_origins[column] = m.origins[j] if is_root else _FAR
-            m.column_offsets[column], j = m.offsets[j], j + is_root
-        for i in range(first, min(last, k) * vectors, lane_count(read(m.z, REGISTER_BYTES))):
-            pole, z = read(at(m.poles, i), REGISTER_BYTES), read(at(m.z, i), REGISTER_BYTES)
-            write(at(m.z, i), exact_z(m.poles, m.origins, m.offsets, k, pole, z))
+    m, first, last = task_of(memory, layout, level, task)
+    k, size, d, j = m.counts[0] + 0, m.hi - m.lo, at(line(memory, layout, D), m.lo), 0
+    for column in range(0 if first else size):
+        root, rest = m.origins[j] + m.offsets[j], m.resting_values[column - j]
+        is_root = (j < k) & ((column - j == size - k) | (root <= rest))
+        d[column], m.sources[column] = (root, -1) if is_root else (rest, m.resting[column - j])
+        m.column_origins[column] = m.origins[j] if is_root else _FAR
+        m.column_offsets[column], j = m.offsets[j], j + is_root
+    for i in range(first, min(last, k) * vectors, lane_count(read(m.z, REGISTER_BYTES))):
+        pole, z = read(at(m.poles, i), REGISTER_BYTES), read(at(m.z, i), REGISTER_BYTES)
+        write(at(m.z, i), exact_z(m.poles, m.origins, m.offsets, k, pole, z))
 
 
 @inline
@@ -281,9 +283,9 @@ def mixing_panel(m: Merge, first: int, u: Grid, places: Any) -> None:
     places[1] = count
 
 
-@kernel
+@step
 def combine_vectors(
-    memory: Any, layout: Layout, level: int, vectors: bool, seat: int, start: int, stop: int
+    memory: Any, layout: Layout, level: int, vectors: bool, seat: int, task: int
 ) -> None:
     """Multiply each block's vectors by its rows of the mixing matrix."""
     old, new = (
@@ -296,23 +298,22 @@ def combine_vectors(
         numbers(memory, private + PANELS * layout.rows * width),
         flush_subnormals(new, True),
     )
-    for task in range(start, stop):
-        m, first, last = task_of(memory, layout, level, task)
-        size = m.hi - m.lo
-        count = (min(last, size) - first + width - 1) // width
-        for p in range(count):
-            places = as_integers(at(lists, p * (size + 2)))
-            mixing_panel(m, first + p * width, rows_from(mixing, p * size), places)
-        for side in range(2):
-            lo, hi = (m.mid, m.hi) if side else (m.lo, m.mid)
-            if not vectors:
-                lo, hi = (hi - 1, hi) if side else (lo, lo + 1)
-            for top in range(lo, hi, TILE_ROWS):
-                rows, result = strip(old, top, hi, TILE_ROWS), strip(new, top, hi, TILE_ROWS)
-                for p in range(count):
-                    u, places = rows_from(mixing, p * size), as_integers(at(lists, p * (size + 2)))
-                    total = full_like(result[0], 0.0)
-                    for i in range(places[0] * side, places[side] + 0):
-                        total = add_product(rows[places[2 + i] + 0], u[i, 0], total)
-                    result[first // width + p] = total
+    m, first, last = task_of(memory, layout, level, task)
+    size = m.hi - m.lo
+    count = (min(last, size) - first + width - 1) // width
+    for p in range(count):
+        places = as_integers(at(lists, p * (size + 2)))
+        mixing_panel(m, first + p * width, rows_from(mixing, p * size), places)
+    for side in range(2):
+        lo, hi = (m.mid, m.hi) if side else (m.lo, m.mid)
+        if not vectors:
+            lo, hi = (hi - 1, hi) if side else (lo, lo + 1)
+        for top in range(lo, hi, TILE_ROWS):
+            rows, result = strip(old, top, hi, TILE_ROWS), strip(new, top, hi, TILE_ROWS)
+            for p in range(count):
+                u, places = rows_from(mixing, p * size), as_integers(at(lists, p * (size + 2)))
+                total = full_like(result[0], 0.0)
+                for i in range(places[0] * side, places[side] + 0):
+                    total = add_product(rows[places[2 + i] + 0], u[i, 0], total)
+                result[first // width + p] = total
     flush_subnormals(new, was_flushing)
