@@ -80,7 +80,21 @@ def _one_at_a_time(count: int, n: int, dtype: np.dtype[Any], has_b: bool, team: 
             np.empty(solver.basis_shape, dtype) if has_b else nothing,
         )
         return kernel(
-            memory, 1, members, sizes, a, b, basis, kind, limits, w, rows, unread, 0, 0, count
+            memory,
+            1,
+            members,
+            sizes,
+            a,
+            b if has_b else a,
+            basis,
+            kind,
+            limits,
+            w,
+            rows,
+            unread,
+            0,
+            0,
+            count,
         )
 
     def together(a: NDArray, b: Any, w: NDArray, rows: NDArray) -> Any:

@@ -25,16 +25,15 @@ class Solver:
     def __init__(self, n: int, dtype: np.dtype[Any], kind: int, seats: int) -> None:
         self.dtype, self.kind, self.seats, real = dtype, kind, seats, np.finfo(dtype).dtype
         width, parts = kernels("groups").lanes_for(dtype), dtype.itemsize // real.itemsize
-        self.length = kernels("single.layout").lay_out.py_func(n, width, parts, seats).end // parts
+        self.length = kernels("single.layout").lay_out(n, width, parts, seats).end // parts
         self.limits = tuple(Limits.of(float(np.finfo(dtype).eps), n))
         self.basis_shape = (
             (1, n, n + _ROW_PADDING) if kind == kernels("solve").MATRIX else (0, 0, 0)
         )
         stack, (_, _, *listed) = np.empty((0, 0, 0), dtype), Schedule(0, 0)
-        b = None if kind == kernels("solve").NO_METRIC else stack
         self.kernel = kernels("compiler").entry_point(
             kernels("single.driver").solve_members,
-            *(np.empty(0, dtype), seats, *listed, stack, b, stack, kind, self.limits),
+            *(np.empty(0, dtype), seats, *listed, stack, stack, stack, kind, self.limits),
             *(np.empty((0, 0), real), stack, np.empty(0, np.int8), 0, 0, 0),
         )
 
@@ -46,7 +45,16 @@ class Solver:
             raw = kernels("groups").aligned(size, np.dtype(np.uint8))
         memory = raw[:size].view(self.dtype)
         basis = memory[self.length :].reshape(self.basis_shape) if basis is None else basis
-        arguments = memory, self.seats, taken.members, taken.sizes, a, b, basis, self.kind
+        arguments = (
+            memory,
+            self.seats,
+            taken.members,
+            taken.sizes,
+            a,
+            a if b is None else b,
+            basis,
+            self.kind,
+        )
         return raw, functools.partial(self.kernel, *arguments, self.limits, *results)
 
 

@@ -1,7 +1,9 @@
 """How kernels are compiled, and cached on disk."""
 
 import contextlib
+import functools
 import hashlib
+import inspect
 import pickle
 import sys
 import zlib
@@ -10,8 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event
+from numba.core import compiler, event
+from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
+from numba.core.targetconfig import ConfigStack
+from numba.extending import lower_builtin, type_callable
 
 from anyeig.extend import broadening, divided, phase, ties
 
@@ -22,28 +27,52 @@ SOURCES = (
 )
 # numba watches only a kernel's own file, and not those of its steps.
 _FINGERPRINT = hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest()[:12]
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+STEPS: list[Callable[..., Any]] = []
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
-def step(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call."""
-    return _unspecialised(numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+def step(function: Callable[..., Any], is_inline: bool = False) -> Any:
+    """Let kernels call a function. Python can still call it too.
+
+    `numba.njit` would optimise it and make machine code of it, and then again inside each caller,
+    and for each constant among its arguments. Here only the whole kernel goes that far.
+    """
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model, flags.forceinline = _OPTIONS["error_model"], is_inline
+
+    @functools.cache
+    def translated(*kinds: Any) -> Any:
+        library = cpu_target.target_context.codegen().create_library(function.__name__)
+        library._optimize_final_module = lambda: None
+        library._finalize_final_module = lambda: setattr(library, "_finalized", True)
+        contexts = cpu_target.typing_context, cpu_target.target_context
+        with ConfigStack().enter(flags):
+            return compiler.compile_extra(
+                *contexts, function, kinds, None, flags, {}, library=library
+            )
+
+    @type_callable(function)
+    def _(_: Any) -> Any:
+        def typer(*kinds: Any) -> Any:
+            return translated(*map(numba.types.unliteral, kinds)).signature
+
+        typer.pysig = inspect.signature(function)  # type: ignore[attr-defined]
+        return typer
+
+    @lower_builtin(function, numba.types.VarArg(numba.types.Any))
+    def _(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = translated(*signature.args)
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, values)
+
+    STEPS.append(function)
+    return function
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a step of an inner loop into its callers."""
-    return _unspecialised(
-        numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
-    )
-
-
-def _unspecialised(compiled: Any) -> Any:
-    """Keep numba from compiling a function again for each constant that it is called with."""
-    template = compiled.get_call_template
-    compiled.get_call_template = lambda kinds, named: template(
-        tuple(map(numba.types.unliteral, kinds)), named
-    )
-    return compiled
+    return step(function, is_inline=True)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

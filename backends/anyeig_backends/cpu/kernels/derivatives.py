@@ -6,8 +6,6 @@ shape (count, 1, n).
 
 from typing import Any
 
-import numpy as np
-
 from anyeig.extend import broadening, divided
 from anyeig_backends.cpu.kernels import simd, ties
 from anyeig_backends.cpu.kernels.compiler import inline, kernel, step
@@ -67,7 +65,7 @@ def layout(lines: Grid, n: int) -> tuple[Grid, Grid, Grid, Grid, Grid]:
 @step
 def store_product(out: Any, x: Grid, u: Grid, spare: Grid, integers: Any, n: int) -> None:
     """Write X Vᴴ, which is Hermitian."""
-    multiply(spare, x, transpose(adjoint(u)), n, np.int64(FULL), np.int64(LOWER), integers)
+    multiply(spare, x, transpose(adjoint(u)), n, FULL, LOWER, integers)
     mirror(spare, n)
     store(spare, out, integers, n, n)
 
@@ -76,7 +74,7 @@ def store_product(out: Any, x: Grid, u: Grid, spare: Grid, integers: Any, n: int
 def store_from_basis(out: Any, x: Grid, u: Grid, spare: Grid, integers: Any, n: int) -> None:
     """Write V X Vᴴ, for the lower triangle of a Hermitian X, which is destroyed."""
     mirror(x, n)
-    multiply(spare, transpose(u), x, n, np.int64(FULL), np.int64(FULL), integers)
+    multiply(spare, transpose(u), x, n, FULL, FULL, integers)
     store_product(out, spare, u, x, integers, n)
 
 
@@ -143,8 +141,8 @@ def gradients_groups(
             for j in range(i):
                 g[i, j] = (g[i, j] + conj(g[j, i])) * 0.5
         mirror(g, n)
-        multiply(x, transpose(adjoint(u)), g, n, np.int64(FULL), np.int64(FULL), integers)
-        multiply(g, x, transpose(u), n, np.int64(FULL), np.int64(LOWER), integers)
+        multiply(x, transpose(adjoint(u)), g, n, FULL, FULL, integers)
+        multiply(g, x, transpose(u), n, FULL, LOWER, integers)
 
         radius, height = largest_modulus(reals[0], n), largest_modulus(reals[1], n)
         for i in range(n):
@@ -271,7 +269,7 @@ def pull_back_groups(
                 pull[i] = sqrt(square) * sqrt(squared_norm(transpose(x)[i], n))
             if part_count(u) == 2:
                 pull_phase(u[i], transpose(x)[i], n)
-        multiply(g, transpose(adjoint(u)), x, n, np.int64(FULL), np.int64(FULL), integers)
+        multiply(g, transpose(adjoint(u)), x, n, FULL, FULL, integers)
 
         flag[0] = 0.0
         # The values of a zero matrix tie, yet are not close for their size.

@@ -57,7 +57,7 @@ def aligned(count: int, dtype: np.dtype[Any]) -> Any:
 
 def workspace(dtype: np.dtype[Any], n: int, rows: int, lanes: int) -> tuple[Any, Any]:
     """Allocate the `memory` and the `integers` of one thread."""
-    memory = aligned(((rows + 1) * row_length.py_func(n) + _SPILL) * lanes, dtype)
+    memory = aligned(((rows + 1) * row_length(n) + _SPILL) * lanes, dtype)
     integers = np.zeros((6, max(2 * lanes, 64)), np.int64)  # up to two groups may be picked
     return memory[:, None] if lanes > lanes_for(dtype) else memory, integers
 

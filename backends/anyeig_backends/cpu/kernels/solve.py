@@ -253,7 +253,7 @@ def solve_groups(
     noise, singular_limit, growth_limit, grading_limit, spread_limit = limits[:5]
     members, width, vectors = integers[MEMBERS], lane_count(as_grid(memory, 0)), v.size > 0
     norm = condition = full_like(as_real(as_grid(memory, 0))[0, 0], 0.0)
-    balance, picked = norm + 1.0, np.int64(0)
+    balance, picked = norm + 1.0, 0
     for first in range(start, stop, width):
         lines, n, smallest, own = begin_group(first, piece, w.shape[1])
         d, e, ranks = as_real(lines[0]), as_real(lines[1]), as_real(lines[2])
@@ -286,8 +286,8 @@ def solve_groups(
             if kind == MATRIX:
                 unsolved |= ~(condition + size * 0.0 < singular_limit)
             shape = FULL if kind == FULL_BASIS else UPPER
-            multiply(z, c, basis, n, shape, np.int64(FULL), integers)
-            multiply(c, adjoint(z), basis, n, shape, np.int64(LOWER), integers)
+            multiply(z, c, basis, n, shape, FULL, integers)
+            multiply(c, adjoint(z), basis, n, shape, LOWER, integers)
             size = largest_entry(c, n)
             unsolved |= ~(size >= 0.0)
 
@@ -309,7 +309,7 @@ def solve_groups(
         if vectors:
             if metric is not None:
                 shape = FULL if kind == FULL_BASIS else LOWER
-                multiply(c, z, transpose(basis), n, shape, np.int64(FULL), integers)
+                multiply(c, z, transpose(basis), n, shape, FULL, integers)
                 z = c
             for i in range(n):
                 unsolved |= fix_phase(z[i], n)
@@ -340,4 +340,4 @@ def solve_groups(
                 flags[members[lane]] = get_lane(e, 0, lane)
         if metric is None and (picked >= width or first + width >= stop):
             solve_graded(picked, memory, integers, a, spread_limit, w, v, flags)
-            picked = np.int64(0)
+            picked = 0

@@ -53,7 +53,7 @@ def largest_modulus(x: Line, n: int) -> Lanes:
 @step
 def forms(out: Line, x: Grid, u: Grid, spare: Grid, integers: Any, n: int) -> None:
     """Find vᴴ X v for each row v of `u`."""
-    multiply(spare, transpose(adjoint(u)), x, n, np.int64(FULL), np.int64(FULL), integers)
+    multiply(spare, transpose(adjoint(u)), x, n, FULL, FULL, integers)
     for i in range(n):
         total = real(spare[i, 0] * u[i, 0])
         for k in range(1, n):

@@ -222,7 +222,7 @@ def solve_members(
     `basis` is scratch memory for one inverse factor. With several `seats` there is one matrix, the
     counters start at 0, and any of the seats may call this at once.
     """
-    like, vectors, one, worst = view(memory, 0, 0, VECTOR_BYTES), len(v) > 0, seat * 0 + 1, 0
+    like, vectors, worst = view(memory, 0, 0, VECTOR_BYTES), len(v) > 0, 0
     width, noise, b_flags = lane_count(like), limits[0], 0
     for index in range(start, stop):
         m, n = (members[index], sizes[index]) if len(sizes) else (index, w.shape[1])
@@ -231,19 +231,19 @@ def solve_members(
         for kind_of_counter in range(DONE + 1 if seats == 1 else 0):
             counter(memory, kind_of_counter, 0)[0] = counter(memory, kind_of_counter, 0)[1] = 0
 
-        if b is not None and kind == MATRIX and (index == start or len(b) > 1 or len(sizes)):
-            while draw(memory, seat, one):
-                found[0] = b_flags = take(memory, layout, b, m, layout.halves, n < 0, noise)
+        if kind == MATRIX and (index == start or len(b) > 1 or len(sizes)):
+            while draw(memory, seat, 1):
+                found[0] = b_flags = take(memory, layout, b, m, layout.halves, False, noise)
             while draw(memory, seat, count):
                 factorize(memory, layout, seat, task(memory, seat))
             while draw(memory, seat, count):
                 invert(memory, layout, basis, seat, task(memory, seat))
         elif b_flags:
             found[0] = b_flags
-        offset = layout.reflectors if b is None else layout.halves
-        while draw(memory, seat, one):
+        offset = layout.reflectors if kind == NO_METRIC else layout.halves
+        while draw(memory, seat, 1):
             found[1] = take(memory, layout, a, m, offset, offset == layout.halves, noise)
-        if b is not None:
+        if kind != NO_METRIC:
             while draw(memory, seat, count):  # the longest first
                 transform(
                     memory,
@@ -254,23 +254,23 @@ def solve_members(
                     seat,
                     count - 1 - task(memory, seat),
                 )
-        while draw(memory, seat, one):
+        while draw(memory, seat, 1):
             found[0] |= found[1] | normalize(memory, layout)
 
         if not found[0] & UNSOLVED:
             while draw(memory, seat, seats):
                 tridiagonalize(memory, layout, task(memory, seat))
-            depth = one - 1
+            depth = 0
             while n > LARGEST_LEAF << depth:
                 depth += 1
-            while draw(memory, seat, one + vectors):
+            while draw(memory, seat, 1 + vectors):
                 if task(memory, seat):
                     multiply_reflectors(memory, layout)
                 else:
                     found[0] |= solve_leaves(memory, layout, depth, vectors)
             for level in range(depth - 1, -1, -1):
                 tasks = (n - 1 >> level) // columns_per_task(layout, level, width) + 1 << level
-                while draw(memory, seat, one):
+                while draw(memory, seat, 1):
                     set_aside(memory, layout, level)
                 while draw(memory, seat, tasks):
                     if find_values(memory, layout, level, task(memory, seat)):
@@ -282,10 +282,8 @@ def solve_members(
             while draw(memory, seat, count * vectors):
                 if finish_vectors(memory, layout, basis, kind, v, m, seat, task(memory, seat)):
                     found[0] = UNSOLVED
-            while draw(memory, seat, one):
-                found[0] |= judge(
-                    memory, layout, a, a if b is None else b, basis, kind, limits, w, m
-                )
+            while draw(memory, seat, 1):
+                found[0] |= judge(memory, layout, a, b, basis, kind, limits, w, m)
         flags[m] = UNSOLVED if found[0] & UNSOLVED else found[0]
         worst |= found[0]
     return worst

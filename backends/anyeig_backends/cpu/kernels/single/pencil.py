@@ -65,7 +65,7 @@ def factorize(memory: Any, layout: Layout, seat: int, task: int) -> None:
     first = task * lane_count(panel)
     count = min(lane_count(panel), layout.n - first)
     pack(panel, lower, first, count, first + count)
-    substitute(memory, lower, panel, first * 0, first + count, first, count)
+    substitute(memory, lower, panel, 0, first + count, first, count)
     raise_to(counter(memory, FACTORED, 0), first + count)
 
 
@@ -78,7 +78,7 @@ def invert(memory: Any, layout: Layout, basis: Any, seat: int, task: int) -> Non
     clear(panel, first, layout.rows)
     for lane in range(count):
         set_entry(panel[first + lane], lane, 1.0)
-    substitute(memory, lower, panel, first, layout.n, first, count * 0)
+    substitute(memory, lower, panel, first, layout.n, first, 0)
     unpack(conjugated(panel), member(basis, 0), first, count, first, layout.n)
 
 

@@ -69,7 +69,7 @@ def block_start(layout: Layout, level: int, block: int) -> int:
 @inline
 def ql_iteration(d: Line, e: Line, z: Grid, n: int, columns: int, norm: float) -> bool:
     """Turn d into the eigenvalues and the rows of z with them. Tell whether that has converged."""
-    lo, hi, zero = n * 0, n - 1, full_like(d[0], 0.0)
+    lo, hi, zero = 0, n - 1, full_like(d[0], 0.0)
     negligible = abs_squared(epsilon(d)) * (norm * _LEAF_SCALE)
     for _ in range(SWEEPS_PER_VALUE * n):
         lo, hi, shift = deflate(d, e, lo, hi, negligible)
