@@ -1,8 +1,10 @@
 """Spread a range of work over threads that survive a fork, and let Ctrl-C in."""
 
+import ctypes
 import functools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -12,6 +14,8 @@ from typing import Any, NamedTuple
 # between pieces; the upper one lets Ctrl-C in and keeps the threads level.
 _SHORTEST_PIECE, _LONGEST_PIECE = 1e-4, 2e-2
 _PIECES_PER_THREAD = 8
+
+_current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 Work = Callable[[Iterator[tuple[int, int]]], None]
 
@@ -29,12 +33,21 @@ class Pool:
     after the main thread has returned."""
 
     def __init__(self) -> None:
-        self.size, self.lock = 0, threading.Lock()
+        self.threads: list[threading.Thread] = []
+        self.lock, self.avoided = threading.Lock(), -1
         self.calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve(self) -> None:
         while True:
             self.calls.get()()
+
+    def avoid_this_core(self) -> None:
+        """In a virtual machine, Linux wakes a thread on its waker's core, and for milliseconds
+        leaves it there."""
+        if _current_core and (core := _current_core()) != self.avoided:
+            self.avoided, allowed = core, os.sched_getaffinity(0)
+            for thread in self.threads:
+                os.sched_setaffinity(thread.native_id or 0, allowed - {core} or allowed)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -57,9 +70,10 @@ def pool(name: str, size: int = 1) -> Pool:
     key = name, os.getpid()
     found = _pools.get(key) or _pools.setdefault(key, Pool())
     with found.lock:
-        while found.size < size:
-            threading.Thread(target=found.serve, name=name, daemon=True).start()
-            found.size += 1
+        while len(found.threads) < size:
+            found.threads.append(threading.Thread(target=found.serve, name=name, daemon=True))
+            found.threads[-1].start()
+            found.avoided = -1
     return found
 
 
@@ -77,9 +91,10 @@ def run_on_pool(task: Callable[[], None], count: int) -> None:
             except BaseException as error:
                 errors.append(error)
 
-    calls = pool("anyeig", count - 1).calls
+    helpers = pool("anyeig", count - 1)
+    helpers.avoid_this_core()
     for seat in seats:
-        calls.put(functools.partial(assist, seat))
+        helpers.calls.put(functools.partial(assist, seat))
     try:
         task()
     finally:

@@ -33,6 +33,7 @@ from anyeig_backends.cpu.kernels.single.crew import DONE, FLAGS, counter, draw, 
 from anyeig_backends.cpu.kernels.single.layout import (
     A_SIZE,
     PLAIN,
+    REFLECTORS,
     STATE,
     UNIT,
     WEIGHTS,
@@ -40,7 +41,6 @@ from anyeig_backends.cpu.kernels.single.layout import (
     E,
     Layout,
     Q,
-    U,
     lay_out,
     line,
     matrix_at,
@@ -131,7 +131,7 @@ def normalize(memory: Any, layout: Layout) -> int:
             a[i, j] = a[i, j] * inverse
     lines = vector_lines(memory, layout)
     for j in range(n // width + 1):
-        lines[U, j], lines[Q, j] = 0.0, 0.0
+        lines[REFLECTORS, j], lines[REFLECTORS + 1, j], lines[Q, j] = 0.0, 0.0, 0.0
     line(memory, layout, STATE)[UNIT] = largest(unit)
     return UNSOLVED * (not math.isfinite(largest(size + abs_squared(poison))))
 

@@ -18,7 +18,7 @@ from anyeig_backends.cpu.kernels.single.crew import CACHE_LINE, OWN
 PLAIN = 0  # the size of vector that stands for single numbers
 PANELS = 4  # that a seat holds; a product reads its other factor once for so many
 # The lines, each as long as a complex row.
-D, E, TAU, WEIGHTS, STATE, U, V, Q, DOTS, PARTIAL_SUMS = range(10)
+D, E, TAU, WEIGHTS, STATE, Q, REFLECTORS, _, PARTIAL_SUMS = range(9)
 UNIT, NORM, A_SIZE = range(3)  # the entries of STATE
 MERGE_LISTS = 16
 

@@ -14,6 +14,7 @@ from anyeig_backends.cpu.kernels.simd import (
     TILE_ROWS,
     Grid,
     Lanes,
+    Line,
     abs_squared,
     add_product,
     conj,
@@ -37,18 +38,16 @@ from anyeig_backends.cpu.kernels.simd import (
 )
 from anyeig_backends.cpu.kernels.single.crew import CLAIMED, DONE, TURN, counter, wait_for
 from anyeig_backends.cpu.kernels.single.layout import (
-    DOTS,
     NORM,
     PARTIAL_SUMS,
     PLAIN,
+    REFLECTORS,
     STATE,
     TAU,
     D,
     E,
     Layout,
     Q,
-    U,
-    V,
     line,
     matrix_at,
     plain_lines,
@@ -65,14 +64,20 @@ from anyeig_backends.cpu.kernels.single.panels import (
 from anyeig_backends.cpu.kernels.tridiagonal import householder
 
 _PASS_ROWS = TILE_ROWS // 2  # each keeps three factors and a sum in registers
-LEAST_SHARED = 128  # the order below which a pass is shorter than its messages between cores
+LEAST_SHARED = 224  # the order below which a pass is shorter than its messages between cores
+
+
+@inline
+def factors(lines: Grid, k: int) -> tuple[Line, Line, Line]:
+    """Return u, v and q of step k. Its v is the u of the next."""
+    return lines[REFLECTORS + (k & 1)], lines[REFLECTORS + 1 - (k & 1)], lines[Q]
 
 
 @step
 def update_and_multiply(a: Grid, lines: Grid, k: int, part: int, parts: int) -> None:
-    """Do one part of a pass over rows 0 to k − 1. A v is the dots plus all the partial sums."""
+    """Do one part of a pass over rows 0 to k − 1. The sums of all parts add up to A v."""
     width, height = lane_count(a), _PASS_ROWS // part_count(a)
-    u, v, q, sums = lines[U], lines[V], lines[Q], lines[PARTIAL_SUMS + part]
+    (u, v, q), sums = factors(lines, k), lines[PARTIAL_SUMS + part]
     blocks = (k + width - 1) // width
     for j in range(blocks):
         sums[j] = 0.0
@@ -92,13 +97,14 @@ def update_and_multiply(a: Grid, lines: Grid, k: int, part: int, parts: int) -> 
             x = add_product(q_i, conj(u[block]), add_product(u_i, conj(q[block]), rows[block]))
             dots = add_product(x, v[block], dots)
             rows[block] = x
-            set_entry(stagger(lines[DOTS], _PASS_ROWS), top, lane_sum(dots))
+            own_sums = stagger(sums, _PASS_ROWS)
+            set_entry(own_sums, top, entry(own_sums, top) + lane_sum(dots))
 
 
 @inline
 def make_reflector(a: Grid, lines: Grid, k: int) -> tuple[Lanes, Lanes, Lanes]:
-    """Update row k, and write its reflector to V. Return the diagonal entry, τ and β."""
-    row, u, v, q, width = a[k], lines[U], lines[V], lines[Q], lane_count(a)
+    """Update row k, and write its reflector v. Return the diagonal entry, τ and β."""
+    row, (u, v, q), width = a[k], factors(lines, k), lane_count(a)
     u_k, q_k, last, places = entry(u, k), entry(q, k), k // width, lane_numbers(a)
     corner = real(entry(row, k) - u_k * conj(q_k) * 2.0)
     alpha = entry(row, k - 1) - u_k * conj(entry(q, k - 1)) - q_k * conj(entry(u, k - 1))
@@ -116,19 +122,19 @@ def make_reflector(a: Grid, lines: Grid, k: int) -> tuple[Lanes, Lanes, Lanes]:
 
 @inline
 def prepare_update(a: Grid, lines: Grid, k: int, tau: Lanes, parts: int) -> None:
-    """Turn A v into the next q, and keep v as the next u and in row k."""
-    row, u, v, q, width = a[k], lines[U], lines[V], lines[Q], lane_count(a)
+    """Turn A v into the next q, and keep v in row k."""
+    row, (_, v, q), width = a[k], factors(lines, k), lane_count(a)
     places, overlap = lane_numbers(a), full_like(real(v[0]), 0.0)
     for j in range(k // width + 1):
-        product = lines[DOTS, j]
-        for part in range(parts):
+        product = lines[PARTIAL_SUMS, j]
+        for part in range(1, parts):
             product += lines[PARTIAL_SUMS + part, j]
         q[j] = product = where(places < k - j * width, product, 0.0)
         overlap += real(conj(v[j]) * product)
     half = lane_sum(overlap) * (abs_squared(tau) * 0.5)
     for j in range(k // width + 1):
         q[j] = tau * q[j] - half * v[j]
-        row[j] = u[j] = v[j]
+        row[j] = v[j]
 
 
 @step
@@ -163,7 +169,9 @@ def tridiagonalize(memory: Any, layout: Layout, task: int) -> None:
             prepare_update(a, lines, k, tau, parts)
         k -= 1
     if not task:
-        d[0] = largest(real(entry(a[0], 0) - entry(lines[U], 0) * conj(entry(lines[Q], 0)) * 2.0))
+        d[0] = largest(
+            real(entry(a[0], 0) - entry(factors(lines, 0)[0], 0) * conj(entry(lines[Q], 0)) * 2.0)
+        )
         a[0, 0], taus[0], e[n - 1], norm = 0.0, 0.0, 0.0, d[0] * 0
         for i in range(n):
             norm = max(norm, abs(d[i]), abs(e[i]))
