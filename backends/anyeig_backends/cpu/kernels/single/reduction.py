@@ -3,10 +3,11 @@
 Each step makes one pass: it applies the last step's update A − u qᴴ − q uᴴ, and multiplies by the
 new reflector v. Blocks on the diagonal, a register wide, are held whole.
 
-Threads share a pass by blocks of rows. A part stays with one thread, whose cache holds it, unless
+Threads share a pass by ranges of rows. A part stays with one thread, whose cache holds it, unless
 the leader finds it unclaimed. The sums do not depend on who did what.
 """
 
+import math
 from typing import Any
 
 from anyeig_backends.cpu.kernels.compiler import inline, step
@@ -73,32 +74,34 @@ def factors(lines: Grid, k: int) -> tuple[Line, Line, Line]:
     return lines[REFLECTORS + (k & 1)], lines[REFLECTORS + 1 - (k & 1)], lines[Q]
 
 
+@inline
+def strips_above(k: int, height: int, part: int, parts: int) -> int:
+    """Count the strips down to the end of a part. The parts have equal areas; part 0 is lowest."""
+    count = (k + height - 1) // height
+    return int(count * math.sqrt(1 - part / parts)) if 0 < part < parts else count * (part == 0)
+
+
 @step
 def update_and_multiply(a: Grid, lines: Grid, k: int, part: int, parts: int) -> None:
     """Do one part of a pass over rows 0 to k − 1. The sums of all parts add up to A v."""
     width, height = lane_count(a), _PASS_ROWS // part_count(a)
     (u, v, q), sums = factors(lines, k), lines[PARTIAL_SUMS + part]
-    blocks = (k + width - 1) // width
-    for j in range(blocks):
+    first, last = strips_above(k, height, part + 1, parts), strips_above(k, height, part, parts)
+    for j in range((last * height + width - 1) // width):
         sums[j] = 0.0
-    own = blocks if parts == 1 else (blocks - part + parts - 1) // parts
-    for index in range(own):
-        block = (
-            index if k & 1 else own - 1 - index
-        ) * parts + part  # the cache holds the last rows
-        for top in range(block * width, min(block * width + width, k), height):
-            rows = strip(a, top, NO_END, _PASS_ROWS)
-            u_i, q_i = -entry(stagger(u, _PASS_ROWS), top), -entry(stagger(q, _PASS_ROWS), top)
-            v_i, dots = entry(stagger(v, _PASS_ROWS), top), full_like(rows[0], 0.0)
-            for j in range(block):
-                x = add_product(q_i, conj(u[j]), add_product(u_i, conj(q[j]), rows[j]))
-                dots, sums[j] = add_product(x, v[j], dots), add_product(conj(x), v_i, sums[j])
-                rows[j] = x
-            x = add_product(q_i, conj(u[block]), add_product(u_i, conj(q[block]), rows[block]))
-            dots = add_product(x, v[block], dots)
-            rows[block] = x
-            own_sums = stagger(sums, _PASS_ROWS)
-            set_entry(own_sums, top, entry(own_sums, top) + lane_sum(dots))
+    for index in range(first, last):
+        top = (index if k & 1 else first + last - 1 - index) * height  # the cache has the last rows
+        rows, block = strip(a, top, NO_END, _PASS_ROWS), top // width
+        u_i, q_i = -entry(stagger(u, _PASS_ROWS), top), -entry(stagger(q, _PASS_ROWS), top)
+        v_i, dots = entry(stagger(v, _PASS_ROWS), top), full_like(rows[0], 0.0)
+        for j in range(block):
+            x = add_product(q_i, conj(u[j]), add_product(u_i, conj(q[j]), rows[j]))
+            dots, sums[j] = add_product(x, v[j], dots), add_product(conj(x), v_i, sums[j])
+            rows[j] = x
+        x = add_product(q_i, conj(u[block]), add_product(u_i, conj(q[block]), rows[block]))
+        dots, own_sums = add_product(x, v[block], dots), stagger(sums, _PASS_ROWS)
+        rows[block] = x
+        set_entry(own_sums, top, entry(own_sums, top) + lane_sum(dots))
 
 
 @inline
@@ -125,15 +128,16 @@ def prepare_update(a: Grid, lines: Grid, k: int, tau: Lanes, parts: int) -> None
     """Turn A v into the next q, and keep v in row k."""
     row, (_, v, q), width = a[k], factors(lines, k), lane_count(a)
     places, overlap = lane_numbers(a), full_like(real(v[0]), 0.0)
+    sums, height = lines[PARTIAL_SUMS], _PASS_ROWS // part_count(a)
+    for part in range(1, parts):
+        for j in range((strips_above(k, height, part, parts) * height + width - 1) // width):
+            sums[j] += lines[PARTIAL_SUMS + part, j]
     for j in range(k // width + 1):
-        product = lines[PARTIAL_SUMS, j]
-        for part in range(1, parts):
-            product += lines[PARTIAL_SUMS + part, j]
-        q[j] = product = where(places < k - j * width, product, 0.0)
+        sums[j] = product = where(places < k - j * width, sums[j], 0.0)
         overlap += real(conj(v[j]) * product)
     half = lane_sum(overlap) * (abs_squared(tau) * 0.5)
     for j in range(k // width + 1):
-        q[j] = tau * q[j] - half * v[j]
+        q[j] = tau * sums[j] - half * v[j]
         row[j] = v[j]
 
 
