@@ -13,14 +13,14 @@ import anyeig
 from anyeig_conformance import checks, families
 
 # All are real, generalised and of order above 16, so that one compiled kernel serves them.
-SHAPES = {"kernel": (200, 20), "lapack": (4, 200), "small": (3, 20)}
+SHAPES = {"kernel": (200, 20), "single": (8, 150), "small": (3, 20)}
 HANG = 600  # seconds after which a child is taken to be stuck
 
 
 def problem(job, seed=0):
     """Return (a, b), after checking that they take the route that names them."""
     a, b = pencil(SHAPES[job], seed)
-    assert anyeig.explain(a, b).route == ("kernel" if job == "kernel" else "lapack")
+    assert anyeig.explain(a, b).route == ("kernel" if job == "kernel" else "single")
     return a, b
 
 

@@ -33,7 +33,7 @@ def test_one_molecule(name, quantity):
 
 
 @pytest.mark.parametrize("quantity", ["energy", "forces"])
-@pytest.mark.parametrize("copies", [1, 8], ids=["lapack", "kernel"])
+@pytest.mark.parametrize("copies", [1, 8], ids=["single", "kernel"])
 def test_a_padded_batch(copies, quantity):
     check(quantity, jobs.batch(*PADDED * copies), 1e-11)
 

@@ -6,24 +6,30 @@ import pytest
 import anyeig
 from anyeig import extend
 from anyeig_backends import cpu
-from anyeig_backends.cpu import direct
+from anyeig_backends.cpu import lapack, solve
+from anyeig_backends.cpu import routes as cpu_routes
 from anyeig_conformance import checks, families, routes
 
 pytest.importorskip("numba")
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "complex128", "complex64"])
-@pytest.mark.parametrize(("n", "route"), [(3, "kernel"), (20, "kernel"), (193, "lapack")])
+@pytest.mark.parametrize(
+    ("n", "route"), [(3, "kernel"), (20, "kernel"), (193, "single"), (21, "lapack")]
+)
 def test_lapack_families_need_no_fallback(monkeypatch, dtype, n, route):
-    fallback = direct if route == "kernel" else extend
-    monkeypatch.setattr(fallback, "solve", lambda *_, **__: pytest.fail("fell back"))
+    monkeypatch.setattr(lapack, "solve_portably", lambda *_: pytest.fail("fell back"))
+    if route == "lapack":
+        monkeypatch.setattr(cpu_routes, "route", lambda _: (route, ""))
+        monkeypatch.setattr(cpu, "route", cpu_routes.route)
+        monkeypatch.setattr(solve, "has_fast_extra", lambda: False)
     # Some of the families are graded, and the stable method may take any route.
     monkeypatch.setitem(cpu.KERNELS, extend.refine, lambda *x: (*x[-3:-1], 0 * x[-1]))
     count = routes.kernel_count(n) if route == "kernel" else families.STANDARD_TYPES
     standard = [families.lapack_standard(n, dtype, count)]
     for a, *b in standard, families.lapack_generalised(n, dtype, count):
         assert anyeig.explain(a, *b).route == route
-        checks.check_eigenpairs(a, *anyeig.eigh(a, *b), *b)
+        checks.check_eigenpairs(a, *anyeig.eigh(a, *b, on_error="raise"), *b)
 
 
 def test_a_matrix_of_low_rank_is_not_taken_for_graded(monkeypatch):

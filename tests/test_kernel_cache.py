@@ -64,7 +64,7 @@ def core_imports(path):
                 yield inspect.getmodule(x) or module
 
 
-KERNEL_FILES = set(Path(compiler.__file__).parent.glob("*.py"))
+KERNEL_FILES = set(Path(compiler.__file__).parent.rglob("*.py"))
 
 
 def test_the_fingerprint_covers_all_of_the_core_that_kernels_compile():
@@ -76,6 +76,6 @@ def test_the_fingerprint_covers_all_of_the_core_that_kernels_compile():
 def test_no_formula_comes_from_a_file_outside_the_fingerprint():
     """A module of the core may have imported the function that a kernel takes from it."""
     for path in KERNEL_FILES:
-        module = importlib.import_module(f"{compiler.__package__}.{path.stem}")
-        for compiled in filter(numba.extending.is_jitted, vars(module).values()):
-            assert Path(inspect.getfile(compiled.py_func)) in compiler.SOURCES, compiled
+        parts = path.relative_to(Path(compiler.__file__).parent).with_suffix("").parts
+        importlib.import_module(".".join((compiler.__package__, *parts)).removesuffix(".__init__"))
+    assert {Path(inspect.getfile(step)) for step in compiler.STEPS} <= set(compiler.SOURCES)

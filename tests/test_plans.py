@@ -31,11 +31,12 @@ def python_calls(function):
     return len(calls) - 1
 
 
-@pytest.mark.parametrize("shape", [(100, 8), (3000, 12), (40, 64)])
+@pytest.mark.parametrize("shape", [(8, 6), (100, 8), (3000, 12), (40, 64), (9, 100)])
 def test_a_batch_with_b_takes_few_calls(shape):
     pytest.importorskip("numba")
     a, b = pencil(shape)
     assert python_calls(lambda: anyeig.eigh(a, b)) <= 60
+    assert python_calls(lambda: anyeig.eigh(a, b[0])) <= 60
     assert python_calls(lambda: anyeig.density_matrix(a, b, n_electrons=6)) <= 150
     assert python_calls(lambda: anyeig.density_matrix(a, b, n_electrons=6, kt=0.1)) <= 150
 

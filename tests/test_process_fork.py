@@ -17,7 +17,7 @@ if "fork" not in multiprocessing.get_all_start_methods():
 
 
 def solve_both():
-    return [bits(solve_and_check(*problem(route))) for route in ("kernel", "lapack")]
+    return [bits(solve_and_check(*problem(route))) for route in ("kernel", "single")]
 
 
 def blas_threads():
@@ -65,7 +65,7 @@ def solve_tensors(torch, pair):
 def load_data():
     import torch
 
-    pairs = [problem(route, seed) for route in ("kernel", "lapack", "small") for seed in (0, 1)]
+    pairs = [problem(route, seed) for route in ("kernel", "single", "small") for seed in (0, 1)]
     solve = functools.partial(solve_tensors, torch)
     loader = torch.utils.data.DataLoader(
         pairs, batch_size=None, collate_fn=solve, num_workers=2, multiprocessing_context="fork"

@@ -59,8 +59,8 @@ def test_importing_anyeig_loads_only_numpy():
     assert packages_loaded_by("import anyeig") - OWN <= packages_loaded_by("import numpy")
 
 
-def test_small_jobs_load_no_optional_package():
-    required = packages_loaded_by("import array_api_compat.numpy")
+def test_small_jobs_load_no_optional_package_but_numba():
+    required = packages_loaded_by("import array_api_compat.numpy, numba; numba.njit(lambda: 1)()")
     assert packages_loaded_by(SMALL_JOBS) - OWN <= required
 
 

@@ -24,7 +24,7 @@ def solve_where_nothing_is_writable():
     for folder in Path(anyeig_backends.__file__).parent, Path.home():
         with pytest.raises(OSError, match=f"Errno {errno.EROFS}"):
             (folder / "probe").touch()
-    for route in "kernel", "lapack":
+    for route in "kernel", "single":
         solve_and_check(*problem(route))
 
 

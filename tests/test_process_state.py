@@ -23,8 +23,7 @@ def digests(jobs):
 
 
 def print_digests():
-    # The small job comes first, before numba and SciPy are loaded.
-    print(sorted(digests(["small", "lapack", "kernel"]).items()))
+    print(sorted(digests(["small", "single", "kernel"]).items()))
 
 
 def test_results_have_the_same_bits_whatever_was_called_before(monkeypatch):

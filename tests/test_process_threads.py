@@ -10,11 +10,11 @@ import pytest
 from processes import HANG, bits, in_new_process, problem, solve_and_check
 
 import anyeig
-from anyeig_backends.cpu import direct, threads
+from anyeig_backends.cpu import blas, threads
 
 pytest.importorskip("numba")
 threadpoolctl = pytest.importorskip("threadpoolctl")
-routes = pytest.mark.parametrize("route", ["kernel", "lapack"])
+routes = pytest.mark.parametrize("route", ["kernel", "single"])
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def _two_threads(monkeypatch):
 @pytest.fixture
 def blas_threads():
     """Give BLAS a setting that is neither its default nor 1, and return a reader of it."""
-    solve_and_check(*problem("lapack"))  # loads SciPy's BLAS
+    pytest.importorskip("scipy.linalg")  # loads its BLAS
     blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
     # Not `with`: while that is open, threadpoolctl ignores what other threads ask for.
     with ThreadPoolExecutor(1) as pool:
@@ -57,7 +57,7 @@ def before_each_piece(monkeypatch, action):
 
 
 def test_many_callers_get_the_bits_of_a_lone_caller():
-    problems = [problem(route, seed) for seed in range(4) for route in ("kernel", "lapack")]
+    problems = [problem(route, seed) for seed in range(4) for route in ("kernel", "single")]
     expected = [bits(solve_and_check(*pair)) for pair in problems]
     start = threading.Barrier(len(problems))
 
@@ -73,7 +73,7 @@ def test_many_callers_get_the_bits_of_a_lone_caller():
 def solve_after_main():
     def solve():
         threading.main_thread().join()
-        for route in "kernel", "lapack":
+        for route in "kernel", "single":
             solve_and_check(*problem(route))
         print("solved")
 
@@ -94,21 +94,14 @@ def test_blas_settings_are_left_alone_even_by_an_error(route, blas_threads):
     assert blas_threads() == {3}
 
 
-def test_blas_settings_survive_callers_that_leave_in_the_order_they_came(monkeypatch, blas_threads):
+def test_blas_settings_survive_callers_that_leave_in_the_order_they_came(blas_threads):
     """If each restored what it had found, the second would leave the first one's limit behind."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    pair, solve, own = problem("lapack"), direct.solve, threading.local()
-
-    def pause(*arguments):
-        own.inside.set()
-        own.resume.wait(HANG)
-        return solve(*arguments)
 
     def call(inside, resume):
-        own.inside, own.resume = inside, resume
-        anyeig.eigh(*pair)
+        with blas.single_threaded():  # as around a sparse search
+            inside.set()
+            resume.wait(HANG)
 
-    monkeypatch.setattr(direct, "solve", pause)
     with ThreadPoolExecutor(2) as pool:
         callers, seen = [], []
         for _ in range(2):

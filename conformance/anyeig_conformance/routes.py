@@ -1,4 +1,4 @@
-"""Reach each route: a matrix alone goes to the library's routine, and a big batch to a kernel."""
+"""Reach each route: a matrix alone is solved by itself, and a big batch side by side in lanes."""
 
 import functools
 from typing import NamedTuple
@@ -23,7 +23,10 @@ def check_route(target, a, b=None, *, kernel):
     """Check, on a target with the CPU kernel, whether these NumPy arrays would reach it."""
     if target.has_kernel:
         route = anyeig.explain(target.array(a), target.array(b))
-        assert (route.route == "kernel") == kernel, str(route)
+        many = np.broadcast_to(0.0, (4099, *a.shape[-2:]))  # some orders never take lanes
+        assert (route.route == "kernel") == (kernel and anyeig.explain(many).route == "kernel"), (
+            str(route)
+        )
 
 
 class Runner(NamedTuple):

@@ -16,7 +16,7 @@ KERNEL_ORDERS = [*range(1, 66), 97, 128, 160, 224] if effort.is_long() else [*OR
 def a_few_at_a_time(target, **options):
     def solve(*stacks):
         parts = [[x[i : i + 3, ...] for x in stacks] for i in range(0, stacks[0].shape[0], 3)]
-        assert not target.has_kernel or anyeig.explain(*parts[0]).route == "lapack"
+        assert not target.has_kernel or anyeig.explain(*parts[0]).route != "kernel"
         results = [anyeig.eigh(*part, **options) for part in parts]
         return tuple(target.xp.concat(x) for x in zip(*results, strict=True))
 

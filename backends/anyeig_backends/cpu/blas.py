@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from anyeig_backends.cpu import threads
 from anyeig_backends.cpu.threads import pool
 
 _lock = threading.Lock()
@@ -28,20 +27,6 @@ def _controller() -> Any:
 
 def _limit() -> Any:
     return _controller().limit(limits=1, user_api="blas")
-
-
-def share(work: threads.Work, count: int, grain: int, team: threads.Team) -> None:
-    """Hand out range(count) in pieces of length `grain`. Call it inside `single_threaded`,
-    unless there is only one piece."""
-
-    def work_alone(pieces: Iterator[tuple[int, int]]) -> None:
-        with _limit():
-            work(pieces)
-
-    if grain >= count:
-        work(iter([(0, count)]))
-    else:
-        threads.share(work_alone, count, grain, count, team)  # such pieces are never joined
 
 
 @contextlib.contextmanager

@@ -35,7 +35,8 @@ class Plan(NamedTuple):
     rank: int  # the number of batch axes
     input_eps: float  # of the coarsest operand as it was given
     noise: float  # the eps of the rounding that the operands bring along
-    is_ready: bool  # the operands need no conversion
+    converts: bool  # some operand is not yet an array of the common dtype
+    is_ready: bool  # none is, and none lacks a batch axis
 
 
 class Problem(NamedTuple):
@@ -141,6 +142,10 @@ def pose(
     backend, plan = _plan(a, b, mask, *options, *names)
     if plan.is_ready:
         problem = Problem(backend, plan, a, b, mask)
+    elif not plan.converts:
+        xp, ndim = backend.xp, plan.rank + 2
+        operands = with_rank(xp, a, ndim), with_rank(xp, b, ndim), with_rank(xp, mask, ndim - 1)
+        problem = Problem(backend, plan, *operands)
     else:
         _, (a, b), input_eps = as_operands(**{names[0]: a, names[1]: b})
         plan = plan._replace(noise=noise_of(backend.xp, a, input_eps))  # integers follow a default
@@ -190,13 +195,14 @@ def _plan(
     masks = () if mask is None else mask.shape[:-1]
     rank = len(batch_shape(**{a_name: batches[0], b_name: batches[1]}, mask=masks))
     operands = (a, given_a, 2), (b, given_b, 2), (mask, given_mask, 1)
-    is_ready = all(
-        x is given and (x is None or x.ndim == rank + core) for x, given, core in operands
-    )
+    converts = any(x is not given for x, given, _ in operands)
+    is_ready = not converts and all(x is None or x.ndim == rank + core for x, _, core in operands)
     tolerance, may_wait = asymmetry_tolerance(input_eps, symmetrize), on_error == "raise"
     rule = EighRule(scheme, broadening, tolerance, vectors, False, may_wait, False, inverts)
     noise = noise_of(backend.xp, a, input_eps)
-    return backend, Plan(rule, (a_name, b_name), batches, rank, input_eps, noise, is_ready)
+    return backend, Plan(
+        rule, (a_name, b_name), batches, rank, input_eps, noise, converts, is_ready
+    )
 
 
 def _restrict(problem: Problem, subspace: Subspace) -> Problem:

@@ -8,6 +8,7 @@ the normalisation inside a tied group, where F is zero. There `ties` stands in f
 factor is given, `broadening` for F.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Arrays, Backend, device
@@ -111,7 +112,9 @@ class EighRule(NamedTuple):
         if a.shape[:-2] != batch:
             a = xp.broadcast_to(a, (*batch, n, n))
         if b is not None and basis is None:
-            is_shared = b_batch != batch and batch_shape(b=b_batch, mask=masks) != batch
+            metrics = batch if b_batch == batch else batch_shape(b=b_batch, mask=masks)
+            # A solve factorises a lone b once by itself, and any other for each matrix.
+            is_shared = metrics != batch and math.prod(metrics) > 1
             if is_shared or self.scheme == "lowd":
                 basis, b_status = SCHEMES[self.scheme](backend, b, mask, self.tolerance)
         w, v, status = backend.accelerate(

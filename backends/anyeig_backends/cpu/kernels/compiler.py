@@ -110,13 +110,17 @@ class _Notice(event.Listener):
         if self.is_due and started.data["dispatcher"].py_func.__module__.startswith(__package__):
             self.is_due = False
             if sys.stderr is not None and sys.stderr.isatty():
-                print("anyeig: compiling a kernel, about 10 s for each new dtype", file=sys.stderr)
+                print(
+                    "anyeig: compiling a kernel, which takes some seconds the first time",
+                    file=sys.stderr,
+                )
 
     def on_end(self, ended: Any) -> None:
         pass
 
 
-event.register("numba:compile", _Notice())
+NOTICE = _Notice()
+event.register("numba:compile", NOTICE)
 
 
 class _CheckedFiles:

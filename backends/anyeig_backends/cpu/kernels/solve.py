@@ -253,7 +253,7 @@ def solve_groups(
     noise, singular_limit, growth_limit, grading_limit, spread_limit = limits[:5]
     members, width, vectors = integers[MEMBERS], lane_count(as_grid(memory, 0)), v.size > 0
     norm = condition = full_like(as_real(as_grid(memory, 0))[0, 0], 0.0)
-    balance, picked = norm + 1.0, 0
+    balance, picked, b_asymmetric, b_unsolved = norm + 1.0, 0, norm < 0.0, norm < 0.0
     for first in range(start, stop, width):
         lines, n, smallest, own = begin_group(first, piece, w.shape[1])
         d, e, ranks = as_real(lines[0]), as_real(lines[1]), as_real(lines[2])
@@ -271,20 +271,20 @@ def solve_groups(
         size, unsolved = a_size, ~(a_size >= 0.0)
         least = least_on_diagonal(c, n, own)
         if metric is not None:
-            if first == start or kind == MATRIX or len(metric) > 1 or len(sizes):
+            if first == start or len(metric) > 1 or len(sizes):
                 load(basis, metric, integers, n, n)
                 clear_padding(basis, n, smallest, own, 1.0)
                 if kind == MATRIX:
                     size, b_asymmetric = symmetrize(basis, n, noise)
-                    asymmetric |= b_asymmetric
                     for i in range(n):
                         d[i] = real(basis[i, i])
                     invert_cholesky(adjoint(basis), n)
                 else:
                     load_diagonal(d, b, integers, n)
                 norm, balance, condition = measure_metric(basis, kind, d, n, own)
-            if kind == MATRIX:
-                unsolved |= ~(condition + size * 0.0 < singular_limit)
+                if kind == MATRIX:
+                    b_unsolved = ~(condition + size * 0.0 < singular_limit)
+            asymmetric, unsolved = asymmetric | b_asymmetric, unsolved | b_unsolved
             shape = FULL if kind == FULL_BASIS else UPPER
             multiply(z, c, basis, n, shape, FULL, integers)
             multiply(c, adjoint(z), basis, n, shape, LOWER, integers)

@@ -1,0 +1,37 @@
+"""Compile the dense CPU kernels ahead, into their cache: python -m anyeig_backends.cpu [dtype ...]"""
+
+import argparse
+import time
+
+import numpy as np
+
+from anyeig.extend import DECLARATIONS
+from anyeig_backends.cpu.host import has_fast_extra
+
+_DTYPES = "float64", "float32", "complex128", "complex64"
+
+
+def compile_kernels(dtype: str) -> None:
+    """Make a call of each kind. The ties and the padding reach kernels of their own."""
+    call = {function.__name__: declared.public for function, declared in DECLARATIONS.items()}
+    for shape in (3,), (64, 3), (64, 17):  # one matrix, and both widths of lanes
+        b = np.zeros((*shape, shape[-1]), dtype) + np.eye(shape[-1], dtype=dtype)
+        call["eighb"](0 * b)
+        for metric in None, b:
+            pairs, pullback = call["eigh_vjp"](b, metric)
+            pullback(*pairs)
+        call["matrix_function_vjp"](b, call["sqrtm"])[1](b)
+        call["density_matrix"](b, n_electrons=2, kt=0.1)
+        call["density_matrix"](b, call["factorize"](b, rcond=1e-3), n_electrons=2, kt=0.1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dtypes", nargs="*", help=f"some of {', '.join(_DTYPES)}; by default all")
+    dtypes = parser.parse_args().dtypes or _DTYPES
+    if not has_fast_extra() or not set(dtypes) <= set(_DTYPES):
+        parser.error(f"this needs the extra 'fast', and dtypes among {', '.join(_DTYPES)}")
+    for name in dtypes:
+        start = time.perf_counter()
+        compile_kernels(name)
+        print(f"{name}: ready after {time.perf_counter() - start:.0f} s")
