@@ -28,8 +28,7 @@ CONCURRENT_CALLS = ContextVar("concurrent_calls", default=1)
 
 class NumpyBackend(GenericBackend):
     def plan(self, function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-        is_plain = all(x is None or type(x) is np.ndarray for x in arguments)
-        return (is_plain and plain.plan(self.team, self.call, function, *arguments)) or self.call
+        return plain.plan(self.team, self.call, function, *arguments) or self.call
 
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
         return self.library_eigh(a, vectors=vectors)

@@ -1,4 +1,4 @@
-"""Compile the dense CPU kernels ahead, into their cache: python -m anyeig_backends.cpu [dtype ...]"""
+"""Compile the dense CPU kernels into their cache, ahead of their first use."""
 
 import argparse
 import time

@@ -1,4 +1,4 @@
-"""`eigh` and `eigvalsh` with no options, on jobs so small that the general way would show.
+"""`eigh` and `eigvalsh` with no option but b, on jobs so small that the general way would show.
 
 The plan is one call of a kernel. Whatever that flags goes the general way after all.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anyeig.extend import EighResult
+from anyeig.extend import EighResult, Metric
 from anyeig_backends.cpu import lapack, routes, single
 from anyeig_backends.cpu.host import NDArray, as_input, kernels
 from anyeig_backends.cpu.solve import plan_launch
@@ -29,31 +29,39 @@ def plan(
 ) -> Any:
     """Return a stand-in for `general`, which is a `Backend.call`, or None."""
     a, b, *others = *arguments, None
-    if function.__name__ not in ("eigh", "eigvalsh") or len(others) > 1 or a is None:
+    if (
+        function.__name__ not in ("eigh", "eigvalsh")
+        or len(others) > 1
+        or type(a) is not np.ndarray
+    ):
         return None
-    dtype, shape = a.dtype, a.shape
+    dtype, shape, has_b, is_factorised = a.dtype, a.shape, b is not None, isinstance(b, Metric)
+    b = b.b if is_factorised else b  # so small a b is sooner factorised again
     is_square = len(shape) in (2, 3) and shape[-1] == shape[-2] and 0 not in shape
-    is_alike = b is None or (b.dtype == dtype and b.shape == shape)
+    is_alike = b is None or (type(b) is np.ndarray and b.dtype == dtype and b.shape == shape)
     if not (is_square and is_alike and dtype in SOLVED_AS_GIVEN):
         return None
     count, n, route = math.prod(shape[:-2]), shape[-1], routes.route(shape)[0]
     seconds = count * (routes.kernel_seconds if route == "kernel" else routes.single_seconds)(n)
-    if seconds > (_LONG if route == "single" else _SHORT):
+    if seconds > (_LONG if route == "single" and not is_factorised else _SHORT):
         return None
     if route == "single":
-        fill = _one_at_a_time(count, n, dtype, b is not None, team if seconds > _SHORT else None)
+        fill = _one_at_a_time(count, n, dtype, has_b, team if seconds > _SHORT else None)
     else:
-        fill = _in_lanes(count, n, dtype, b is not None) if route == "kernel" else _on_lapack
+        fill = _in_lanes(count, n, dtype, has_b) if route == "kernel" else _on_lapack
     vectors, real, is_one = function.__name__ == "eigh", np.finfo(dtype).dtype, len(shape) == 2
     nothing, lengths = np.empty((0, 0, 0), dtype), (count, n)
 
-    def call(function: Any, args: Sequence[NDArray], kwargs: dict[str, Any]) -> Any:
-        if kwargs or not args[0].flags.aligned:
+    def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        a, b = args if len(args) == 2 else (args[0] if args else None, kwargs.get("b"))
+        if is_factorised:
+            b = b.b if b is not None and b.mask is None and b.rcond is None else None
+        if a is None or not a.flags.aligned or (kwargs and "b" not in kwargs):
             return general(function, args, kwargs)
-        a, b = args[0][None] if is_one else args[0], args[1] if len(args) > 1 else None
-        if b is not None:
-            b = b[None] if is_one else b
-            b = b if b.flags.aligned else b.copy()
+        if has_b and (b is None or not b.flags.aligned):
+            return general(function, args, kwargs)
+        if is_one:
+            a, b = a[None], b if b is None else b[None]
         w, rows = np.empty(lengths, real), np.empty(a.shape, dtype) if vectors else nothing
         if fill(a, b, w, rows):
             return general(function, args, kwargs)

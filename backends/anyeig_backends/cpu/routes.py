@@ -29,7 +29,7 @@ def kernel_seconds(n: float) -> float:
 
 def fills_lanes(count: int, n: int) -> bool:
     """Tell whether so many matrices are solved sooner in lanes, of which many may stay idle."""
-    return n <= LARGEST_IN_LANES and count >= (4 if n <= 16 else 8 if n <= 32 else 16)
+    return n <= LARGEST_IN_LANES and count >= (10 if n <= 32 else 32)
 
 
 @functools.lru_cache(1024)

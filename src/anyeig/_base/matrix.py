@@ -142,11 +142,11 @@ def cholesky_by_columns(xp: Any, b: Array) -> Array:
     return xp.concat(columns, axis=-1)
 
 
-def with_rank(xp: Any, x: Array | None, ndim: int) -> Array | None:
+def with_rank(x: Array | None, ndim: int) -> Array | None:
     """Add leading axes of length one, up to `ndim`."""
     if x is None or x.ndim == ndim:
         return x
-    return xp.reshape(x, (*[1] * (ndim - x.ndim), *x.shape))
+    return x[(*[None] * (ndim - x.ndim), ...)]
 
 
 class ProductRule(NamedTuple):
@@ -170,6 +170,6 @@ def product(backend: Backend, first: Array, *others: Array) -> Array:
     """Multiply stacks from left to right, outside a rule, at full precision in every pass."""
     for other in others:
         rank = max(first.ndim, other.ndim)
-        operands = (with_rank(backend.xp, x, rank) for x in (first, other))
+        operands = (with_rank(x, rank) for x in (first, other))
         (first,) = backend.apply(ProductRule(), *operands)
     return first

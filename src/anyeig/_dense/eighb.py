@@ -119,7 +119,7 @@ def _with_inverse_factor(a: Array, l_inv: Array, posed: Callable[..., Problem]) 
     check_square("l_inv", l_inv, a.shape[-1])
     rank = len(batch_shape(a=a.shape[:-2], l_inv=l_inv.shape[:-2]))
     problem = posed(a)
-    a, l_inv = with_rank(xp, a, rank + 2), with_rank(xp, l_inv, rank + 2)
+    a, l_inv = with_rank(a, rank + 2), with_rank(l_inv, rank + 2)
     mask = _find_mask(backend, a, l_inv, is_posdef=False)
     with backend.exact_arithmetic():  # b carries the derivative, and shows ill-conditioning
         lower = xp.linalg.inv(fill_padding(xp, zero_padding(xp, l_inv, mask), mask, 1.0))

@@ -133,7 +133,7 @@ def _factorize(
 ) -> Metric:
     xp = backend.xp
     ndim = len(batch_shape(b=b.shape[:-2], mask=() if mask is None else mask.shape[:-1]))
-    stack, rows = with_rank(xp, b, ndim + 2), with_rank(xp, mask, ndim + 1)
+    stack, rows = with_rank(b, ndim + 2), with_rank(mask, ndim + 1)
     if rcond is None or 0 in b.shape:
         basis, status = backend.apply(FactorRule(scheme, tolerance), backend.detach(stack), rows)
         return Metric(b, mask, scheme, rcond, basis, status)

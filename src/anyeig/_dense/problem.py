@@ -57,9 +57,8 @@ class Problem(NamedTuple):
 
     def with_rank(self, rank: int) -> "Problem":
         """Return the problem with this many batch axes."""
-        xp = self.backend.xp
-        a, b, basis = (with_rank(xp, x, rank + 2) for x in (self.a, self.b, self.basis))
-        return self._replace(a=a, b=b, basis=basis, mask=with_rank(xp, self.mask, rank + 1))
+        a, b, basis = (with_rank(x, rank + 2) for x in (self.a, self.b, self.basis))
+        return self._replace(a=a, b=b, basis=basis, mask=with_rank(self.mask, rank + 1))
 
     def as_factor(self, given: Any) -> Array | None:
         """Check a broadening factor."""
@@ -70,7 +69,7 @@ class Problem(NamedTuple):
         is_known = isinstance(given, (int, float)) or backend.is_on_host(factor)
         if factor.ndim != 0 or (is_known and not 0 <= given < float("inf")):
             raise ValueError(f"factor must be one finite number, 0 or more; got {given!r}")
-        return with_rank(xp, factor, self.a.ndim - 2)
+        return with_rank(factor, self.a.ndim - 2)
 
     def solve(self, rule: EighRule, factor: Array | None = None) -> Arrays:
         """Return the outputs of the rule, whose vectors are in the frame, or raise."""
@@ -143,8 +142,8 @@ def pose(
     if plan.is_ready:
         problem = Problem(backend, plan, a, b, mask)
     elif not plan.converts:
-        xp, ndim = backend.xp, plan.rank + 2
-        operands = with_rank(xp, a, ndim), with_rank(xp, b, ndim), with_rank(xp, mask, ndim - 1)
+        ndim = plan.rank + 2
+        operands = with_rank(a, ndim), with_rank(b, ndim), with_rank(mask, ndim - 1)
         problem = Problem(backend, plan, *operands)
     else:
         _, (a, b), input_eps = as_operands(**{names[0]: a, names[1]: b})
@@ -225,8 +224,8 @@ def _restrict(problem: Problem, subspace: Subspace) -> Problem:
         a = problem.reject(a, failed, Cause.SINGULAR_PENCIL, a=a_name, b=b_name)
     return problem._replace(
         a=a,
-        b=with_rank(xp, b, a.ndim),
-        mask=with_rank(xp, subspace.kept, a.ndim - 1),
+        b=with_rank(b, a.ndim),
+        mask=with_rank(subspace.kept, a.ndim - 1),
         frame=frame,
         status=status,
         given=(problem.a, problem.b, problem.mask),

@@ -79,7 +79,7 @@ def _inherited(spectrum: Spectrum) -> Array:
         return 1e-5 * seen  # it may have been formed in single precision
     scaled = a * (1 + 2**-10 / epsilon(xp, w))  # Veltkamp's rounding to 11 bits
     was_half = xp.all(scaled - (scaled - a) == a, axis=(-2, -1))[..., None]
-    share = xp.where(was_half, 2**-8 * seen, 5e-5 * seen)
+    share = xp.where(was_half, 2**-8 * seen, 4e-5 * seen)
     # The rows of diag(p) − ppᵀ sum to zero, but that of a likely class has cancelled from 1 − 1.
     underflow = w.shape[-1] * float(xp.finfo(w.dtype).smallest_normal)
     is_off = xp.abs(xp.sum(a, axis=-1)) > 32 * eps * xp.sum(xp.abs(a), axis=-1) + underflow

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Arrays, Backend
 from anyeig._base.inputs import as_parameter, batch_shape
-from anyeig._base.matrix import adjoint, conj, indices, product, real, select, total
+from anyeig._base.matrix import adjoint, conj, indices, product, real, select, total, with_rank
 from anyeig._dense.daleckii_krein import FunctionRule
 from anyeig._dense.divided import make_jet, rows_of, times_w
 from anyeig._dense.padding import real_pairs, zero_ghosts
@@ -78,9 +78,7 @@ def with_parameters(problem: Problem, **parameters: Any) -> tuple[Problem, list[
     rank = len(batch_shape(**batches))
     if rank > problem.a.ndim - 2:
         problem = problem.with_rank(rank)
-    return problem, [
-        x if x is None else x[(*[None] * (rank - x.ndim), ..., None)] for x in given.values()
-    ]
+    return problem, [x if x is None else with_rank(x[..., None], rank + 1) for x in given.values()]
 
 
 def solve_pairs(problem: Problem) -> tuple[Array, Array]:

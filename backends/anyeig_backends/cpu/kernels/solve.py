@@ -93,7 +93,7 @@ def take_mean(x: Lanes, mirrored: Lanes, size: Lanes, asymmetry: Lanes, poison: 
 
 
 @inline
-def is_asymmetric(size: Lanes, asymmetry: Lanes, noise: float) -> Mask:
+def is_asymmetric(size: Lanes, asymmetry: Lanes, noise: float) -> Any:
     return asymmetry * 2.0 > size * noise
 
 
@@ -111,7 +111,7 @@ def symmetrize(x: Grid, n: int, noise: float) -> tuple[Lanes, Mask]:
 
 
 @inline
-def has_grown(condition: Lanes, radius: Lanes, a_size: Lanes, b_size: Lanes, limit: float) -> Mask:
+def has_grown(condition: Lanes, radius: Lanes, a_size: Lanes, b_size: Lanes, limit: float) -> Any:
     """Tell where the reduction by b, or a spectrum far wider than ‖A‖/‖B‖, swamps the low pairs."""
     return (condition > limit) | (radius * (1 / limit) * b_size > a_size)
 
