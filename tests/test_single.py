@@ -21,8 +21,9 @@ dtypes = pytest.mark.parametrize("dtype", ["float64", "float32", "complex128", "
 def _no_fallback(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setattr(lapack, "solve_portably", lambda *_: pytest.fail("fell back"))
-    single._kept.bytes = kernels("groups").aligned(2**23, np.dtype(np.uint8))
-    single._kept.bytes[:] = 0xFF  # NaN wherever a stage has not written
+    raw = kernels("groups").aligned(2**23, np.dtype(np.uint8))
+    raw[:] = 0xFF  # NaN wherever a stage has not written
+    single._keep(raw)
 
 
 def hard_matrices(rng, n, dtype):

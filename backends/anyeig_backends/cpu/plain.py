@@ -3,6 +3,7 @@
 The plan is one call of a kernel. Whatever that flags goes the general way after all.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,9 +20,10 @@ from anyeig_backends.cpu.threads import Team
 SOLVED_AS_GIVEN = frozenset(map(np.dtype, "fdFD"))
 # In seconds: a job that is worth a second thread, and one that hides the general way.
 _SHORT, _LONG = 1.5e-4, 2e-3
-_, _, *_EVERY_MATRIX = Schedule(0, 0)
+_UNLISTED = Schedule(0, 0).members
 
-Fill = Callable[[NDArray, Any, NDArray, NDArray], Any]  # (a, b, w, rows) → whether any is flagged
+Outputs = tuple[tuple[int, int], np.dtype[Any], tuple[int, int, int]]  # of w, its dtype, and of v
+Run = Callable[[NDArray, Any], tuple[NDArray, NDArray, Any]]  # (a, b) → (w, rows, is any flagged)
 
 
 def plan(
@@ -45,12 +47,14 @@ def plan(
     seconds = count * (routes.kernel_seconds if route == "kernel" else routes.single_seconds)(n)
     if seconds > (_LONG if route == "single" and not is_factorised else _SHORT):
         return None
+    vectors, is_one = function.__name__ == "eigh", len(shape) == 2
+    outputs = (count, n), np.finfo(dtype).dtype, (count * vectors, n, n)
     if route == "single":
-        fill = _one_at_a_time(count, n, dtype, has_b, team if seconds > _SHORT else None)
+        run = _one_at_a_time(outputs, dtype, has_b, team if seconds > _SHORT else None)
+    elif route == "kernel":
+        run = _in_lanes(outputs, dtype, has_b)
     else:
-        fill = _in_lanes(count, n, dtype, has_b) if route == "kernel" else _on_lapack
-    vectors, real, is_one = function.__name__ == "eigh", np.finfo(dtype).dtype, len(shape) == 2
-    nothing, lengths = np.empty((0, 0, 0), dtype), (count, n)
+        run = functools.partial(_on_lapack, lapack.Options(vectors, 0.0))
 
     def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         a, b = args if len(args) == 2 else (args[0] if args else None, kwargs.get("b"))
@@ -62,8 +66,8 @@ def plan(
             return general(function, args, kwargs)
         if is_one:
             a, b = a[None], b if b is None else b[None]
-        w, rows = np.empty(lengths, real), np.empty(a.shape, dtype) if vectors else nothing
-        if fill(a, b, w, rows):
+        w, rows, is_flagged = run(a, b)
+        if is_flagged:
             return general(function, args, kwargs)
         if not vectors:
             return w[0] if is_one else w
@@ -73,61 +77,42 @@ def plan(
     return call
 
 
-def _one_at_a_time(count: int, n: int, dtype: np.dtype[Any], has_b: bool, team: Any) -> Fill:
+def _one_at_a_time(outputs: Outputs, dtype: np.dtype[Any], has_b: bool, team: Any) -> Run:
+    (count, n), real, shape = outputs
     kind = kernels("solve").MATRIX if has_b else kernels("solve").NO_METRIC
-    solver, unread, (members, sizes) = (
-        single.solver(n, dtype, kind, 1),
-        np.empty(count, np.int8),
-        _EVERY_MATRIX,
-    )
-    kernel, limits, nothing = solver.kernel, solver.limits, np.empty((0, 0, 0), dtype)
+    solver, whole, unread = single.solver(n, dtype, kind, 1), _UNLISTED, np.empty(count, "i1")
 
-    def alone(a: NDArray, b: Any, w: NDArray, rows: NDArray) -> Any:
-        memory, basis = (
-            np.empty(solver.length, dtype),
-            np.empty(solver.basis_shape, dtype) if has_b else nothing,
-        )
-        return kernel(
-            memory,
-            1,
-            members,
-            sizes,
-            a,
-            b if has_b else a,
-            basis,
-            kind,
-            limits,
-            w,
-            rows,
-            unread,
-            0,
-            0,
-            count,
-        )
+    def alone(a: NDArray, b: Any) -> tuple[NDArray, NDArray, Any]:
+        w, rows = np.empty((count, n), real), np.empty(shape, dtype)
+        b, basis = (b, np.empty(solver.basis_shape, dtype)) if has_b else (a, a)
+        memory = np.empty(solver.length, dtype)
+        return w, rows, solver.kernel(
+            memory, 1, whole, whole, a, b, basis, kind, solver.limits, w, rows, unread, 0, 0, count
+        )  # fmt: skip
 
-    def together(a: NDArray, b: Any, w: NDArray, rows: NDArray) -> Any:
-        flags = np.empty(count, np.int8)
+    def together(a: NDArray, b: Any) -> tuple[NDArray, NDArray, Any]:
+        w, rows, flags = np.empty((count, n), real), np.empty(shape, dtype), np.empty(count, "i1")
         single.solve(team(), Schedule(count, n), kind, a, b, None, w, rows, flags)
-        return any(flags.tobytes())
+        return w, rows, any(flags.tobytes())
 
     return together if team else alone
 
 
-def _in_lanes(count: int, n: int, dtype: np.dtype[Any], has_b: bool) -> Fill:
+def _in_lanes(outputs: Outputs, dtype: np.dtype[Any], has_b: bool) -> Run:
+    (count, n), real, shape = outputs
     lanes, (launch, limits) = kernels("solve"), plan_launch(n, dtype, has_b)
 
-    def fill(a: NDArray, b: Any, w: NDArray, rows: NDArray) -> Any:
+    def run(a: NDArray, b: Any) -> tuple[NDArray, NDArray, Any]:
+        w, rows, flags = np.empty((count, n), real), np.empty(shape, dtype), np.zeros(count, "i1")
         memory = kernels("groups").workspace(dtype, n, launch.rows, launch.lanes)
-        b, flags = b if b is None else as_input(b), np.zeros(count, np.int8)
-        piece = 0, count, *memory, *_EVERY_MATRIX
+        piece, b = (0, count, *memory, _UNLISTED, _UNLISTED), b if b is None else as_input(b)
         lanes.solve_groups(piece, as_input(a), b, b, lanes.MATRIX, limits, w, rows, flags)
-        return any(flags.tobytes())
+        return w, rows, any(flags.tobytes())
 
-    return fill
+    return run
 
 
-def _on_lapack(a: NDArray, b: Any, w: NDArray, rows: NDArray) -> Any:
+def _on_lapack(options: lapack.Options, a: NDArray, b: Any) -> tuple[NDArray, NDArray, Any]:
     with np.errstate(all="ignore"):
-        w[:], found, status = lapack.solve(a, b, None, lapack.Options(len(rows) > 0, 0.0))
-    rows[:] = 0 if found is None else found
-    return any(status.tobytes())
+        w, rows, status = lapack.solve(a, b, None, options)
+    return w, rows, any(status.tobytes())

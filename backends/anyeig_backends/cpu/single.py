@@ -40,8 +40,8 @@ class Solver:
     def bind(self, taken: Schedule, a: NDArray, b: Any, basis: Any, *results: NDArray) -> Any:
         """Return scratch memory, and the kernel on it as a function of (seat, start, stop)."""
         size = (self.length + self.basis_shape[1] * self.basis_shape[2]) * self.dtype.itemsize
-        raw = vars(_kept).pop("bytes", None)  # taken out, in case a signal handler solves too
-        if raw is None or len(raw) < size:
+        raw, is_free = vars(_kept).pop("memory", (None, bool))  # a signal handler may solve too
+        if raw is None or len(raw) < size or not is_free():
             raw = kernels("groups").aligned(size, np.dtype(np.uint8))
         memory = raw[:size].view(self.dtype)
         basis = memory[self.length :].reshape(self.basis_shape) if basis is None else basis
@@ -61,9 +61,9 @@ class Solver:
 solver = functools.lru_cache(1024)(Solver)
 
 
-def _keep(raw: NDArray) -> None:
+def _keep(raw: NDArray, is_free: Callable[[], Any] = lambda: True) -> None:
     if len(raw) <= _MOST_KEPT:
-        _kept.bytes = raw
+        _kept.memory = raw, is_free
 
 
 def solve(team: threads.Team, taken: Schedule, kind: int, a: NDArray, *others: Any) -> None:
@@ -81,27 +81,46 @@ def solve(team: threads.Team, taken: Schedule, kind: int, a: NDArray, *others: A
     for index in range(in_turn):
         seats = min(team.size, routes.most_threads(n))
         raw, run = solver(n, a.dtype, kind, seats).bind(taken, a, *others)
-        _solve_together(raw.view(np.int32), run, index, team._replace(size=seats), n)
-        _keep(raw)
+        _keep(
+            raw, _solve_together(raw.view(a.real.dtype), run, index, team._replace(size=seats), n)
+        )
 
 
 def _solve_together(
-    counters: NDArray, run: Callable[..., int], index: int, team: threads.Team, n: int
-) -> None:
-    crew = kernels("single.crew")
-    counters[: 2 * crew.CACHE_LINE * (crew.OWN + 3 * team.size)] = 0
-    seats = list(range(team.size))
+    memory: NDArray, run: Callable[..., int], index: int, team: threads.Team, n: int
+) -> Callable[[], Any]:
+    """Return a test of whether all have left the memory. A helper may have lost its core."""
+    crew, free = kernels("single.crew"), list(range(team.size))
+    lines = memory[: crew.CACHE_LINE * (crew.OWN + 3 * team.size)].reshape(-1, crew.CACHE_LINE)
+    lines[:] = 0
+    counters = lines.view(np.int32)[:, 0]
 
     def work() -> None:
-        run(seats.pop(), index, index + 1)
+        for seat in _take_first(free):
+            run(seat, index, index + 1)
 
     # Beside another caller's solve, more threads would only wait for each other's cores.
     size = 1 if _crews else team.size
-    _crews.add(id(seats))
+    _crews.add(id(free))
     try:
-        if n <= routes.LARGEST_UNWATCHED:
-            team.run(work, size)
-        else:
+        if n > routes.LARGEST_UNWATCHED:
             threads.watch(work, size, lambda: counters.put(crew.ABANDONED, 1))
+        elif team.run is threads.run_on_pool:  # whose threads need not be waited for
+            own = free.pop(0)
+            threads.offer(work, size - 1)
+            run(own, index, index + 1)
+        else:
+            team.run(work, size)
     finally:
-        _crews.discard(id(seats))
+        _crews.discard(id(free))
+    unused = 0
+    while _take_first(free):
+        unused += 1
+    return lambda: counters[crew.LEFT] == team.size - unused
+
+
+def _take_first(shared: list[int]) -> list[int]:
+    try:
+        return [shared.pop(0)]
+    except IndexError:
+        return []

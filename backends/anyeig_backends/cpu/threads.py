@@ -1,7 +1,6 @@
 """Spread a range of work over threads that survive a fork, and let Ctrl-C in."""
 
 import ctypes
-import functools
 import os
 import queue
 import sys
@@ -77,11 +76,20 @@ def pool(name: str, size: int = 1) -> Pool:
     return found
 
 
+def offer(task: Callable[[], None], count: int) -> None:
+    """Have `count` other threads call `task`, when they are free. It must not raise."""
+    if count:
+        helpers = pool("anyeig", count)
+        helpers.avoid_this_core()
+        for _ in range(count):
+            helpers.calls.put(task)
+
+
 def run_on_pool(task: Callable[[], None], count: int) -> None:
     """Call `task` on this thread and on up to count − 1 others, and wait for those that began."""
     seats = [threading.Lock() for _ in range(count - 1)]
     errors: list[BaseException] = []
-    tasks = [task]
+    tasks, vacant = [task], seats[:]
 
     def assist(seat: Any) -> None:
         with seat:
@@ -91,10 +99,7 @@ def run_on_pool(task: Callable[[], None], count: int) -> None:
             except BaseException as error:
                 errors.append(error)
 
-    helpers = pool("anyeig", count - 1)
-    helpers.avoid_this_core()
-    for seat in seats:
-        helpers.calls.put(functools.partial(assist, seat))
+    offer(lambda: assist(vacant.pop()), count - 1)
     try:
         task()
     finally:

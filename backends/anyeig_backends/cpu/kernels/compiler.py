@@ -84,6 +84,8 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, **_OPTIONS)
     if cache := getattr(compiled, "_cache", None):  # there is none under NUMBA_DISABLE_JIT
         cache._cache_file = _CheckedFiles(cache._cache_file)
+        # The public method first imports all that numba can compile, which is half of a start.
+        cache.load_overload = cache._load_overload
     return compiled
 
 

@@ -18,9 +18,11 @@ from anyeig_backends.cpu.kernels.simd import (
 
 CACHE_LINE = 16  # real numbers, at most
 # The counters at the start of scratch memory. The last three are repeated for each seat.
-ABANDONED, DRAWN, FINISHED, FACTORED, TURN, FLAGS, OWN, CLAIMED, DONE = range(9)
+ABANDONED, DRAWN, FINISHED, LEFT, FACTORED, TURN, FLAGS, OWN, CLAIMED, DONE = range(10)
 _FIRST_TICKET, _IS_HOLDING, _TASK = range(3)  # in the line OWN
-_SPINS = 500  # looks at a counter before a thread lets others have its core
+# Looks at a counter, about 0.2 ms, before a thread lets others have its core. It may not get it
+# back for milliseconds.
+_SPINS = 500_000
 
 
 @inline

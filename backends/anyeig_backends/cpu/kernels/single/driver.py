@@ -13,6 +13,7 @@ from anyeig_backends.cpu.kernels.simd import (
     TILE_ROWS,
     VECTOR_BYTES,
     abs_squared,
+    advance,
     as_real,
     bits_of,
     full_like,
@@ -29,7 +30,7 @@ from anyeig_backends.cpu.kernels.simd import (
     view,
     where,
 )
-from anyeig_backends.cpu.kernels.single.crew import DONE, FLAGS, counter, draw, task
+from anyeig_backends.cpu.kernels.single.crew import DONE, FLAGS, LEFT, counter, draw, task
 from anyeig_backends.cpu.kernels.single.layout import (
     A_SIZE,
     PLAIN,
@@ -220,7 +221,7 @@ def solve_members(
 
     `members` and `sizes` list the matrices and their orders, or are empty. For the `kind` MATRIX,
     `basis` is scratch memory for one inverse factor. With several `seats` there is one matrix, the
-    counters start at 0, and any of the seats may call this at once.
+    counters start at 0, and any of the other seats may call this beside seat 0.
     """
     like, vectors, worst = view(memory, 0, 0, VECTOR_BYTES), len(v) > 0, 0
     width, noise, b_flags = lane_count(like), limits[0], 0
@@ -258,8 +259,10 @@ def solve_members(
             found[0] |= found[1] | normalize(memory, layout)
 
         if not found[0] & UNSOLVED:
-            while draw(memory, seat, seats):
-                tridiagonalize(memory, layout, task(memory, seat))
+            if seat:  # this holds no ticket, so that nobody waits for a helper that is idle
+                tridiagonalize(memory, layout, seat)
+            while draw(memory, seat, 1):
+                tridiagonalize(memory, layout, 0)
             depth = 0
             while n > LARGEST_LEAF << depth:
                 depth += 1
@@ -284,6 +287,8 @@ def solve_members(
                     found[0] = UNSOLVED
             while draw(memory, seat, 1):
                 found[0] |= judge(memory, layout, a, b, basis, kind, limits, w, m)
-        flags[m] = UNSOLVED if found[0] & UNSOLVED else found[0]
+        if not seat:
+            flags[m] = UNSOLVED if found[0] & UNSOLVED else found[0]
         worst |= found[0]
+    advance(counter(memory, LEFT, 0))
     return worst

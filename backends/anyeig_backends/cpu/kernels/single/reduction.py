@@ -142,8 +142,8 @@ def prepare_update(a: Grid, lines: Grid, k: int, tau: Lanes, parts: int) -> None
 
 
 @step
-def tridiagonalize(memory: Any, layout: Layout, task: int) -> None:
-    """Task 0 leads, and each other task offers to do one part of every pass."""
+def tridiagonalize(memory: Any, layout: Layout, role: int) -> None:
+    """The thread in role 0 leads. One in another role offers to do that part of every pass."""
     n, a, lines = (
         layout.n,
         matrix_at(memory, layout, layout.reflectors),
@@ -151,9 +151,9 @@ def tridiagonalize(memory: Any, layout: Layout, task: int) -> None:
     )
     d, e, taus = line(memory, layout, D), line(memory, layout, E), plain_lines(memory, layout)[TAU]
     was_flushing, k, tau, turn = flush_subnormals(a, True), n - 1, taus[0], counter(memory, TURN, 0)
-    while k >= (LEAST_SHARED if task else 1):
+    while k >= (LEAST_SHARED if role else 1):
         parts = layout.seats if k >= LEAST_SHARED else 1
-        if task:
+        if role:
             if not wait_for(memory, turn, n - k):
                 break
             k = n - observe(turn)
@@ -162,17 +162,17 @@ def tridiagonalize(memory: Any, layout: Layout, task: int) -> None:
             d[k], e[k - 1], taus[k] = largest(corner), largest(beta), tau
             if parts > 1:
                 raise_to(turn, n - k)
-        for part in range(task, task + 1 if task else parts):
+        for part in range(role, role + 1 if role else parts):
             if parts == 1 or raise_to(counter(memory, CLAIMED, part), n - k) < n - k:
                 update_and_multiply(a, lines, k, part, parts)
                 if parts > 1:
                     raise_to(counter(memory, DONE, part), n - k)
-        if not task:
+        if not role:
             for part in range(parts if parts > 1 else 0):
                 k *= wait_for(memory, counter(memory, DONE, part), n - k)
             prepare_update(a, lines, k, tau, parts)
         k -= 1
-    if not task:
+    if not role:
         d[0] = largest(
             real(entry(a[0], 0) - entry(factors(lines, 0)[0], 0) * conj(entry(lines[Q], 0)) * 2.0)
         )
