@@ -9,8 +9,7 @@ from timing import duration, table
 
 _IMPORT = "import numpy, time; t = time.perf_counter(); import anyeig"
 _FIRST_CALL = (
-    "import anyeig, numpy, time; a = numpy.ones((5000, 8, 8)); t = time.perf_counter();"
-    "anyeig.eigh(a)"
+    "import anyeig, numpy, time; a = numpy.ones({}); t = time.perf_counter();anyeig.eigh(a)"
 )
 _PEAK = """
 import anyeig, numpy as np, tracemalloc
@@ -43,12 +42,14 @@ def startup():
         with tempfile.TemporaryDirectory() as cache:
             # With bytecode, as pip leaves it.
             python = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
-            _elapsed(_FIRST_CALL, **python)
+            _elapsed(_FIRST_CALL.format((8, 8)), **python)
             elapsed = min(_elapsed(_IMPORT, **python) for _ in range(3))
             yield ["`import anyeig`, after NumPy", duration(elapsed)]
-            for state in "cold", "warm":
-                elapsed = _elapsed(_FIRST_CALL, NUMBA_CACHE_DIR=f"{cache}/numba", **python)
-                yield [f"First kernel call, with a {state} cache", duration(elapsed)]
+            for job, shape in ("One matrix", (8, 8)), ("A batch", (5000, 8, 8)):
+                for state in "cold", "warm":
+                    code = _FIRST_CALL.format(shape)
+                    elapsed = _elapsed(code, NUMBA_CACHE_DIR=f"{cache}/numba", **python)
+                    yield [f"{job}: the first call, with a {state} cache", duration(elapsed)]
 
     return table(["Step", "Time"], rows())
 

@@ -12,13 +12,15 @@ from pathlib import Path
 
 import costs
 import gradients
+import one_matrix
 import solvers
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 TABLES = {
     measure.__name__: measure
     for measure in (
-        *(solvers.batches, solvers.variants, solvers.inputs, solvers.single, solvers.metric),
+        *(solvers.batches, solvers.variants, solvers.inputs, solvers.metric),
+        *(one_matrix.single, one_matrix.few, one_matrix.avx2, one_matrix.contention),
         *(solvers.limits, gradients.eighb, gradients.functions, costs.startup, costs.memory),
     )
 }

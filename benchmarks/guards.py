@@ -75,13 +75,24 @@ def _guarded(name, kernel):
 def install():
     """Guard every kernel, for use by one thread, and fill new scratch memory with NaN."""
     from anyeig_backends.cpu import kernels
-    from anyeig_backends.cpu.kernels import groups
+    from anyeig_backends.cpu.kernels import compiler, groups
 
     for found in pkgutil.iter_modules(kernels.__path__):
         module = importlib.import_module(f"{kernels.__name__}.{found.name}")
         for name, value in list(vars(module).items()):
             if getattr(value, "targetoptions", {}).get("nogil"):
                 setattr(module, name, _guarded(name, value))
+
+    def entry_point(kernel, *like, find=compiler.entry_point):
+        guarded = _guarded(kernel.py_func.__name__, find(kernel, *like))
+
+        def call(memory, *arguments):
+            memory.view(np.uint8)[...] = 0xFF
+            return guarded(memory, *arguments)
+
+        return call
+
+    compiler.entry_point = entry_point
 
     def poisoned(*arguments, allocate=groups.workspace):
         memory, integers = allocate(*arguments)

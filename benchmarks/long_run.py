@@ -40,10 +40,11 @@ def pick(rng, choices):
 
 
 def draw(seed):
-    """Describe a batch that is large enough for the kernel. Small orders come up most often."""
+    """Describe a batch for the lanes, or now and then a small one. Most orders are small."""
     rng = np.random.default_rng([seed, 1])
-    n = int((routes.LARGEST_ORDER + 1) ** rng.uniform(0.1, 1))
+    n = int(260 ** rng.uniform(0.1, 1))
     count = kernel_count(n) + int(rng.integers(1 + min(ENTRIES_PER_CASE // n**2, 4000)))
+    count = count if n <= routes.LARGEST_IN_LANES and rng.random() < 0.7 else count % 5 + 1
     return Case(
         seed=seed,
         batch=pick(rng, [(count,), (3, count // 3 + 1), (2, 1, count // 2 + 1)]),
@@ -140,11 +141,15 @@ def check_identity_function(rng, a, given, mask, real):
     compare("gradient of the identity", pullback(c), families.pad(c, real))
 
 
+def solved():
+    return guards.matrices["solve_groups"] + guards.matrices["solve_members"]
+
+
 def run(matrices, first_seed):
     guards.install()
     total, failures, worst = 0, 0, {}
     for seed in itertools.count(first_seed):
-        case, before = draw(seed), guards.matrices["solve_groups"]
+        case, before = draw(seed), solved()
         with checks.recording() as figures:
             try:
                 check(case)
@@ -153,7 +158,7 @@ def run(matrices, first_seed):
                 print(f"FAILED {case}: {error!r}", flush=True)
         for figure in figures:
             worst[figure.name] = max(worst.get(figure.name, (0, 0)), (figure.error, seed))
-        total += min(int(np.prod(case.batch)), guards.matrices["solve_groups"] - before)
+        total += min(int(np.prod(case.batch)), solved() - before)
         if seed % 100 == 0:
             print(f"seed {seed}: {total} matrices", file=sys.stderr, flush=True)
         if total >= matrices:

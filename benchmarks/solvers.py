@@ -1,4 +1,4 @@
-"""The forward solve against NumPy, torch, jitted JAX and SciPy. Run it through `dense.py`."""
+"""The forward solve against NumPy, torch and jitted JAX, on batches. Run it through `dense.py`."""
 
 import os
 import subprocess
@@ -8,7 +8,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 import torch
 from timing import batch_size, duration, hermitian, normal, positive, ratio, seconds, table
 
@@ -33,8 +32,6 @@ def peer(a, name="eigh"):
         "torch": lambda: getattr(torch.linalg, name)(tensor),
         "JAX": _on_jax(getattr(jnp.linalg, name), a),
     }
-    if a.ndim == 2:
-        calls["SciPy"] = lambda: scipy.linalg.eigh(a, driver="evd")
     return min((seconds(call, 0.1), library) for library, call in calls.items())
 
 
@@ -104,9 +101,6 @@ def _with_spectrum(n, values):
 def inputs():
     orders = 4, 13, 30, 61
     cases = {
-        "8 matrices": lambda n: hermitian((8, n, n)),
-        "25 matrices": lambda n: hermitian((25, n, n)),
-        "100 matrices": lambda n: hermitian((100, n, n)),
         "ten times the batch": lambda n: hermitian((10 * batch_size(n), n, n)),
         "three clusters": lambda n: _with_spectrum(n, np.arange(n) % 3 + 1e-12 * np.arange(n)),
         "graded, 1 to 1e-15": lambda n: _with_spectrum(n, np.logspace(0, -15, n)),
@@ -129,24 +123,6 @@ def _on_one_core(orders):
     )
     options = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, "cwd": Path(__file__).parent}
     return subprocess.check_output([sys.executable, "-c", program], text=True, **options).split()
-
-
-def single():
-    def row(n):
-        a, b = hermitian((n, n)), positive((n, n))
-        (theirs, library), mine = peer(a), ours(a)
-        pairs = (a, b), (torch.from_numpy(a), torch.from_numpy(b))
-        general = [seconds(lambda pair=pair: anyeig.eigh(*pair)) for pair in pairs]
-        scipys = seconds(lambda: scipy.linalg.eigh(a, b, driver="gvd"))
-        return [
-            *(n, duration(mine[0]), f"{duration(theirs)} ({library})"),
-            " / ".join(ratio(theirs / t) for t in mine),
-            *(duration(general[0]), duration(scipys)),
-            " / ".join(ratio(scipys / t) for t in general),
-        ]
-
-    header = ["n", "anyeig", "Fastest peer", "Speed-up", "With `b`", "SciPy", "Speed-up"]
-    return table(header, map(row, (6, 60, 256, 600, 1500, 4096)))
 
 
 def metric():

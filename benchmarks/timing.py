@@ -36,6 +36,18 @@ def seconds(call, budget=0.25, least=3):
     return best(call, budget=budget, least=1 if is_long else least)[0]
 
 
+def race(calls, rounds, settles):
+    """Return the best time of each named call. They take turns, so that all meet the same noise."""
+    times = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(_SETTLE * settles)
+            first = best(call)[0]
+            later = first if first > 2 else best(call, budget=0.04 if settles else 0.004)[0]
+            times[name] = min(times[name], first, later)
+    return times
+
+
 def batch_size(n, dtype=np.float64):
     """Return an odd count, so that the last group of lanes is part full."""
     return max(int(BATCH_BYTES / (n * n * np.dtype(dtype).itemsize)), 60) | 1

@@ -193,3 +193,9 @@ def test_large_integers_without_x64():
         for b in None, jnp.eye(2):
             assert anyeig.eigvalsh(a, b).tolist() == [[1, 2**25], [1, 1]]
         np.testing.assert_equal(np.asarray(jax.jit(anyeig.eigvalsh)(a)), [[np.nan] * 2, [1, 1]])
+
+
+def test_a_large_matrix_can_be_exported():
+    a = jnp.asarray(np.diag(np.arange(64.0)) + 1)
+    exported = jax.export.export(jax.jit(anyeig.eigvalsh))(a)
+    np.testing.assert_allclose(exported.call(a), np.linalg.eigvalsh(a), rtol=1e-4, atol=1e-4)

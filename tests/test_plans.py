@@ -15,12 +15,12 @@ from anyeig._base import planning
 
 
 def python_calls(function):
-    """Count the Python functions that a second call runs. A compiled kernel has no code."""
+    """Count the Python functions that a second call runs. A compiled kernel is not one."""
     function()
     calls = []
 
     def note(frame, event, _):
-        if event == "call" and len(frame.f_code.co_varnames + frame.f_code.co_names):
+        if event == "call" and not frame.f_code.co_name.endswith(("_groups", "_members")):
             calls.append(frame.f_code.co_name)
 
     sys.setprofile(note)

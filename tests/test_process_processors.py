@@ -26,6 +26,7 @@ def dtypes(quick):
 
 
 def check_solves(dtype):
+    from anyeig_backends.cpu.kernels.single.driver import solve_members
     from anyeig_backends.cpu.kernels.solve import solve_groups
 
     count, n = SHAPES["kernel"]
@@ -34,7 +35,8 @@ def check_solves(dtype):
     a, b = pencil((count, n), dtype=dtype)
     mask = np.arange(n) < np.arange(count)[:, None] % (n + 1)
     checks.check_padded(a, mask, *anyeig.eigh(a, b, mask=mask), b)
-    return [solve_groups]
+    solve_and_check(*pencil((1, 230), dtype=dtype))
+    return [solve_groups, solve_members]
 
 
 def check_derivatives(dtype):

@@ -15,6 +15,8 @@ import anyeig_backends
 
 pytest.importorskip("numba")
 
+from anyeig_backends.cpu.kernels.single import driver
+
 # In a namespace of its own, make the folder $0 read-only and run the command that follows.
 _REMOUNT = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
 READ_ONLY = "unshare", "--map-root-user", "--mount", "sh", "-c", _REMOUNT
@@ -24,17 +26,24 @@ def solve_where_nothing_is_writable():
     for folder in Path(anyeig_backends.__file__).parent, Path.home():
         with pytest.raises(OSError, match=f"Errno {errno.EROFS}"):
             (folder / "probe").touch()
-    for route in "kernel", "single":
-        solve_and_check(*problem(route))
+    from numba.core import event
+
+    for route, was_compiled_ahead in ("kernel", False), ("single", True):
+        with event.install_recorder("numba:compile") as compiles:
+            solve_and_check(*problem(route))
+        assert bool(compiles.buffer) != was_compiled_ahead
 
 
-def test_the_kernel_compiles_in_memory(tmp_path):
+def test_kernels_are_read_from_the_install_or_compiled_in_memory(tmp_path):
     prefix = *READ_ONLY, str(tmp_path)
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("this system gives no private mount namespace")
     for package in anyeig, anyeig_backends:
         skipped = shutil.ignore_patterns("__pycache__")
         shutil.copytree(package.__path__[0], tmp_path / package.__name__, ignore=skipped)
+    solve_and_check(*problem("single"))
+    ahead = Path(driver.solve_members._cache.caches[-1].cache_path)
+    shutil.copytree(ahead, tmp_path / "anyeig_backends/cpu/kernels/single/__pycache__")
     in_new_process(
         solve_where_nothing_is_writable,
         prefix=prefix,

@@ -151,10 +151,10 @@ def _forward(*arrays: Array, bound: Bound, specs: Arrays) -> list[Array]:
 def _lower_on_cpu(context: Any, *operands: Any, bound: Bound, specs: Arrays) -> Any:
     evaluate: Callable[..., Any] = _forward_in_xla
     is_exported = context.module_context.lowering_parameters.for_export
-    if _is_unsplit(context.module_context.axis_context):
+    if _is_unsplit(context.module_context.axis_context) and not is_exported:  # it has no Python
         if _gains_from_callback(bound.rule, specs[0].shape, context.avals_in[0].shape[-1]):
             evaluate = _call_back
-        elif isinstance(bound.rule, EighRule) and not is_exported:  # XLA's own compiles slowly
+        elif isinstance(bound.rule, EighRule):  # XLA's own compiles slowly
             evaluate = functools.partial(_forward_with_remedy, _call_back)
     return mlir.lower_fun(evaluate)(context, *operands, bound=bound, specs=specs)
 

@@ -121,8 +121,9 @@ def explain(a: Array, b: Array | Metric | None = None) -> Route:
     Returns
     -------
     Route
-        `.route` is "kernel" (the batched CPU kernel), "lapack", "cuda" (the opt-in GPU kernel)
-        or "linalg" (the library's own routine). It depends on shape and device, never on values.
+        `.route` is "kernel" or "single" (the CPU kernels for batches and for one matrix), "lapack"
+        (without numba), "cuda" (the opt-in GPU kernel) or "linalg" (the library's own routine). It
+        depends on shape and device, never on values.
     """
     problem = pose(a, b)
     batch = batch_shape(a=problem.plan.batches[0], b=problem.plan.batches[1])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import compiler, event
+from numba.core import caching, compiler, event
 from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
 from numba.core.targetconfig import ConfigStack
@@ -78,14 +78,8 @@ def inline(function: Callable[..., Any]) -> Any:
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     function.__qualname__ += f"_{_FINGERPRINT}"
-    try:
-        compiled = numba.njit(function, nogil=True, cache=True, **_OPTIONS)
-    except RuntimeError:  # no folder is writable
-        return numba.njit(function, nogil=True, **_OPTIONS)
-    if cache := getattr(compiled, "_cache", None):  # there is none under NUMBA_DISABLE_JIT
-        cache._cache_file = _CheckedFiles(cache._cache_file)
-        # The public method first imports all that numba can compile, which is half of a start.
-        cache.load_overload = cache._load_overload
+    compiled = numba.njit(function, nogil=True, **_OPTIONS)
+    compiled._cache = _Cache(function)
     return compiled
 
 
@@ -123,6 +117,34 @@ class _Notice(event.Listener):
 
 NOTICE = _Notice()
 event.register("numba:compile", NOTICE)
+
+
+def _numba_cache(function: Callable[..., Any], **overrides: Any) -> Any:
+    """Return numba's cache in the first of its folders that passes `ensure_cache_path`."""
+    # The fingerprint stands in for the time of the source file, which a container's layers round.
+    overrides["get_source_stamp"] = lambda _: _FINGERPRINT
+    base = caching.CompileResultCacheImpl
+    locators = [type("Locator", (kind,), overrides) for kind in base._locator_classes]
+    implementation = type("Implementation", (base,), {"_locator_classes": locators})
+    cache = type("Cache", (caching.FunctionCache,), {"_impl_class": implementation})(function)
+    cache._cache_file = _CheckedFiles(cache._cache_file)
+    return cache
+
+
+class _Cache(caching.NullCache):
+    """Reads what was compiled ahead, even from a read-only folder, and writes where it can."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.caches = [_numba_cache(function, ensure_cache_path=lambda _: None)]
+        with contextlib.suppress(RuntimeError):  # no folder is writable
+            self.caches.append(_numba_cache(function))
+
+    def load_overload(self, *key: Any) -> Any:
+        # The public method first imports all that numba can compile, which is half of a start.
+        return next(filter(None, (cache._load_overload(*key) for cache in self.caches)), None)
+
+    def save_overload(self, *entry: Any) -> None:
+        self.caches[-1].save_overload(*entry)
 
 
 class _CheckedFiles:
