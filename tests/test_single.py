@@ -124,3 +124,31 @@ def test_a_terminal_is_told_of_a_compile_once(monkeypatch):
             function = eval("lambda: 1", {"__name__": compiler.__name__})
             assert compiler.numba.njit(function)() == 1
         assert stream.getvalue().count("anyeig: compiling") == lines
+
+
+def test_ctrl_c_before_the_caller_takes_its_seat_frees_the_helper(monkeypatch):
+    (a,), _ = pencil((1, 260))
+    offer = threads.offer
+
+    def interrupted(*arguments):
+        offer(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threads, "offer", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            anyeig.eigh(a)
+    assert threads.pool("anyeig").submit(int).result(60) == 0
+    checks.check_eigenpairs(a, *anyeig.eigh(a))
+
+
+@pytest.mark.parametrize("shape", [(5,), (3, 5), (40, 5), (120,)])
+def test_a_metric_is_solved_by_its_factor_however_it_is_passed(shape):
+    a, b = pencil(shape)
+    metric = anyeig.factorize(b)
+    expected = anyeig.eigvalsh(a, b)
+    b *= 2
+    for found in anyeig.eigvalsh(a, metric), anyeig.eigvalsh(a, b=metric, on_error="raise"):
+        checks.close(found, expected)
+    with pytest.raises(anyeig.LinAlgError, match="not positive definite"):
+        anyeig.eigh(a, anyeig.factorize(-b, on_error="nan"))

@@ -23,7 +23,7 @@ _SHORT, _LONG = 1.5e-4, 2e-3
 _UNLISTED = Schedule(0, 0).members
 
 Outputs = tuple[tuple[int, int], np.dtype[Any], tuple[int, int, int]]  # of w, its dtype, and of v
-Run = Callable[[NDArray, Any], tuple[NDArray, NDArray, Any]]  # (a, b) → (w, rows, is any flagged)
+Run = Callable[..., tuple[NDArray, NDArray, Any]]  # (a, b, basis) → (w, rows, is any flagged)
 
 
 def plan(
@@ -38,19 +38,23 @@ def plan(
     ):
         return None
     dtype, shape, has_b, is_factorised = a.dtype, a.shape, b is not None, isinstance(b, Metric)
-    b = b.b if is_factorised else b  # so small a b is sooner factorised again
+    b = b.b if is_factorised else b
     is_square = len(shape) in (2, 3) and shape[-1] == shape[-2] and 0 not in shape
     is_alike = b is None or (type(b) is np.ndarray and b.dtype == dtype and b.shape == shape)
     if not (is_square and is_alike and dtype in SOLVED_AS_GIVEN):
         return None
     count, n, route = math.prod(shape[:-2]), shape[-1], routes.route(shape)[0]
     seconds = count * (routes.kernel_seconds if route == "kernel" else routes.single_seconds)(n)
-    if seconds > (_LONG if route == "single" and not is_factorised else _SHORT):
+    if seconds > (_LONG if route == "single" else _SHORT * (not is_factorised)):
         return None
     vectors, is_one = function.__name__ == "eigh", len(shape) == 2
     outputs = (count, n), np.finfo(dtype).dtype, (count * vectors, n, n)
     if route == "single":
-        run = _one_at_a_time(outputs, dtype, has_b, team if seconds > _SHORT else None)
+        forms = kernels("solve")
+        kind = (
+            forms.TRIANGULAR_BASIS if is_factorised else forms.MATRIX if has_b else forms.NO_METRIC
+        )
+        run = _one_at_a_time(outputs, dtype, kind, team if seconds > _SHORT else None)
     elif route == "kernel":
         run = _in_lanes(outputs, dtype, has_b)
     else:
@@ -58,15 +62,17 @@ def plan(
 
     def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         a, b = args if len(args) == 2 else (args[0] if args else None, kwargs.get("b"))
+        basis = None
         if is_factorised:
-            b = b.b if b is not None and b.mask is None and b.rcond is None else None
+            b, basis = b._whole_factor() if isinstance(b, Metric) else (None, None)
+            basis = basis[None] if is_one and b is not None else basis
         if a is None or not a.flags.aligned or (kwargs and "b" not in kwargs):
             return general(function, args, kwargs)
         if has_b and (b is None or not b.flags.aligned):
             return general(function, args, kwargs)
         if is_one:
             a, b = a[None], b if b is None else b[None]
-        w, rows, is_flagged = run(a, b)
+        w, rows, is_flagged = run(a, b, basis)
         if is_flagged:
             return general(function, args, kwargs)
         if not vectors:
@@ -77,22 +83,22 @@ def plan(
     return call
 
 
-def _one_at_a_time(outputs: Outputs, dtype: np.dtype[Any], has_b: bool, team: Any) -> Run:
+def _one_at_a_time(outputs: Outputs, dtype: np.dtype[Any], kind: int, team: Any) -> Run:
     (count, n), real, shape = outputs
-    kind = kernels("solve").MATRIX if has_b else kernels("solve").NO_METRIC
     solver, whole, unread = single.solver(n, dtype, kind, 1), _UNLISTED, np.empty(count, "i1")
 
-    def alone(a: NDArray, b: Any) -> tuple[NDArray, NDArray, Any]:
+    def alone(a: NDArray, b: Any, basis: Any) -> tuple[NDArray, NDArray, Any]:
         w, rows = np.empty((count, n), real), np.empty(shape, dtype)
-        b, basis = (b, np.empty(solver.basis_shape, dtype)) if has_b else (a, a)
+        if basis is None:
+            b, basis = (a, a) if b is None else (b, np.empty(solver.basis_shape, dtype))
         memory = np.empty(solver.length, dtype)
         return w, rows, solver.kernel(
             memory, 1, whole, whole, a, b, basis, kind, solver.limits, w, rows, unread, 0, 0, count
         )  # fmt: skip
 
-    def together(a: NDArray, b: Any) -> tuple[NDArray, NDArray, Any]:
+    def together(a: NDArray, b: Any, basis: Any) -> tuple[NDArray, NDArray, Any]:
         w, rows, flags = np.empty((count, n), real), np.empty(shape, dtype), np.empty(count, "i1")
-        single.solve(team(), Schedule(count, n), kind, a, b, None, w, rows, flags)
+        single.solve(team(), Schedule(count, n), kind, a, b, basis, w, rows, flags)
         return w, rows, any(flags.tobytes())
 
     return together if team else alone
@@ -102,7 +108,7 @@ def _in_lanes(outputs: Outputs, dtype: np.dtype[Any], has_b: bool) -> Run:
     (count, n), real, shape = outputs
     lanes, (launch, limits) = kernels("solve"), plan_launch(n, dtype, has_b)
 
-    def run(a: NDArray, b: Any) -> tuple[NDArray, NDArray, Any]:
+    def run(a: NDArray, b: Any, _: None) -> tuple[NDArray, NDArray, Any]:
         w, rows, flags = np.empty((count, n), real), np.empty(shape, dtype), np.zeros(count, "i1")
         memory = kernels("groups").workspace(dtype, n, launch.rows, launch.lanes)
         piece, b = (0, count, *memory, _UNLISTED, _UNLISTED), b if b is None else as_input(b)
@@ -112,7 +118,9 @@ def _in_lanes(outputs: Outputs, dtype: np.dtype[Any], has_b: bool) -> Run:
     return run
 
 
-def _on_lapack(options: lapack.Options, a: NDArray, b: Any) -> tuple[NDArray, NDArray, Any]:
+def _on_lapack(
+    options: lapack.Options, a: NDArray, b: Any, _: None
+) -> tuple[NDArray, NDArray, Any]:
     with np.errstate(all="ignore"):
         w, rows, status = lapack.solve(a, b, None, options)
     return w, rows, any(status.tobytes())

@@ -95,22 +95,32 @@ def _solve_together(
     lines[:] = 0
     counters = lines.view(np.int32)[:, 0]
 
+    def abandon() -> None:
+        counters[crew.ABANDONED] = 1
+
     def work() -> None:
-        for seat in _take_first(free):
-            run(seat, index, index + 1)
+        try:
+            for seat in _take_first(free):
+                run(seat, index, index + 1)
+        except BaseException:  # after Ctrl-C, the others must not wait for this seat
+            abandon()
+            raise
 
     # Beside another caller's solve, more threads would only wait for each other's cores.
     size = 1 if _crews else team.size
     _crews.add(id(free))
     try:
         if n > routes.LARGEST_UNWATCHED:
-            threads.watch(work, size, lambda: counters.put(crew.ABANDONED, 1))
+            threads.run_aside(work, size)
         elif team.run is threads.run_on_pool:  # whose threads need not be waited for
             own = free.pop(0)
             threads.offer(work, size - 1)
             run(own, index, index + 1)
         else:
             team.run(work, size)
+    except BaseException:
+        abandon()
+        raise
     finally:
         _crews.discard(id(free))
     unused = 0

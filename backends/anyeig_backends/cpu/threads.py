@@ -32,7 +32,7 @@ class Pool:
     after the main thread has returned."""
 
     def __init__(self) -> None:
-        self.threads: list[threading.Thread] = []
+        self.threads: list[Any] = []  # their numbers in the system
         self.lock, self.avoided = threading.Lock(), -1
         self.calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
@@ -46,7 +46,7 @@ class Pool:
         if _current_core and (core := _current_core()) != self.avoided:
             self.avoided, allowed = core, os.sched_getaffinity(0)
             for thread in self.threads:
-                os.sched_setaffinity(thread.native_id or 0, allowed - {core} or allowed)
+                os.sched_setaffinity(thread, allowed - {core} or allowed)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -70,8 +70,9 @@ def pool(name: str, size: int = 1) -> Pool:
     found = _pools.get(key) or _pools.setdefault(key, Pool())
     with found.lock:
         while len(found.threads) < size:
-            found.threads.append(threading.Thread(target=found.serve, name=name, daemon=True))
-            found.threads[-1].start()
+            thread = threading.Thread(target=found.serve, name=name, daemon=True)
+            thread.start()
+            found.threads.append(thread.native_id)
             found.avoided = -1
     return found
 
@@ -153,14 +154,10 @@ def run_range(
     share(work, count, 1, seconds, team)
 
 
-def watch(task: Callable[[], None], count: int, abandon: Callable[[], None]) -> None:
+def run_aside(task: Callable[[], None], count: int) -> None:
     """Call a long `task` on `count` other threads, so that this one is free to take Ctrl-C."""
     workers = [threading.Thread(target=task, name="anyeig", daemon=True) for _ in range(count)]
-    try:
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-    except BaseException:
-        abandon()
-        raise
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()

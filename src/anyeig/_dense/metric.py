@@ -45,6 +45,12 @@ class Metric:
             rows = xp.ones(self.b.shape[-1], dtype=xp.bool, device=device(self.b))
         return xp.asarray(xp.count_nonzero(rows & (self._status == Status.OK)[..., None], axis=-1))
 
+    def _whole_factor(self) -> Arrays:
+        """Return b and its triangular W, if a solve needs nothing else; or None twice."""
+        is_whole = self.mask is None and self.rcond is None and self.scheme != "lowd"
+        is_alike = (self._basis.dtype, self._basis.shape) == (self.b.dtype, self.b.shape)
+        return (self.b, self._basis) if is_whole and is_alike else (None, None)
+
 
 class FactorRule(NamedTuple):
     """(b, mask) → (basis, status), for constant input."""
