@@ -9,7 +9,7 @@ import pytest
 from processes import bits, pencil
 
 import anyeig
-from anyeig_backends.cpu import lapack, routes, single
+from anyeig_backends.cpu import lapack, routes, single, threads
 from anyeig_backends.cpu.host import kernels
 from anyeig_conformance import checks, families
 
@@ -143,12 +143,13 @@ def test_ctrl_c_before_the_caller_takes_its_seat_frees_the_helper(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(5,), (3, 5), (40, 5), (120,)])
-def test_a_metric_is_solved_by_its_factor_however_it_is_passed(shape):
+def test_a_metric_is_solved_by_its_factor_however_it_is_passed(monkeypatch, shape):
     a, b = pencil(shape)
     metric = anyeig.factorize(b)
     expected = anyeig.eigvalsh(a, b)
     b *= 2
     for found in anyeig.eigvalsh(a, metric), anyeig.eigvalsh(a, b=metric, on_error="raise"):
         checks.close(found, expected)
+    monkeypatch.undo()
     with pytest.raises(anyeig.LinAlgError, match="not positive definite"):
         anyeig.eigh(a, anyeig.factorize(-b, on_error="nan"))
