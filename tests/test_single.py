@@ -89,6 +89,7 @@ def test_ctrl_c_stops_the_threads_of_a_large_solve(monkeypatch):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread receives signals")
     a, _ = pencil((1, 1500))
+    threads.pool("anyeig")
     results = []
 
     def interrupted(*_):

@@ -106,16 +106,19 @@ def _solve_together(
             abandon()
             raise
 
+    def lead() -> None:
+        seat = free.pop(0)
+        threads.offer(work, size - 1)  # they need not be waited for
+        run(seat, index, index + 1)
+
     # Beside another caller's solve, more threads would only wait for each other's cores.
     size = 1 if _crews else team.size
     _crews.add(id(free))
     try:
         if n > routes.LARGEST_UNWATCHED:
-            threads.run_aside(work, size)
-        elif team.run is threads.run_on_pool:  # whose threads need not be waited for
-            own = free.pop(0)
-            threads.offer(work, size - 1)
-            run(own, index, index + 1)
+            threads.run_aside(lead)
+        elif team.run is threads.run_on_pool:
+            lead()
         else:
             team.run(work, size)
     except BaseException:

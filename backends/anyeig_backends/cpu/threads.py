@@ -1,6 +1,7 @@
 """Spread a range of work over threads that survive a fork, and let Ctrl-C in."""
 
 import ctypes
+import functools
 import os
 import queue
 import sys
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 _SHORTEST_PIECE, _LONGEST_PIECE = 1e-4, 2e-2
 _PIECES_PER_THREAD = 8
 
-_current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+_current_core: Any = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 Work = Callable[[Iterator[tuple[int, int]]], None]
 
@@ -50,15 +51,15 @@ class Pool:
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
-
-        def call() -> None:
-            try:
-                future.set_result(function(*arguments))
-            except BaseException as error:
-                future.set_exception(error)
-
-        self.calls.put(call)
+        self.calls.put(functools.partial(_settle, future, function, *arguments))
         return future
+
+
+def _settle(future: Future[Any], function: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        future.set_result(function(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 _pools: dict[tuple[str, int], Pool] = {}
@@ -154,10 +155,26 @@ def run_range(
     share(work, count, 1, seconds, team)
 
 
-def run_aside(task: Callable[[], None], count: int) -> None:
-    """Call a long `task` on `count` other threads, so that this one is free to take Ctrl-C."""
-    workers = [threading.Thread(target=task, name="anyeig", daemon=True) for _ in range(count)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
+def run_aside(task: Callable[[], None]) -> None:
+    """Call a long `task` on another thread, so that this one is free to take Ctrl-C."""
+    future: Future[None] = Future()
+    worker = threading.Thread(target=_settle, args=(future, task), name="anyeig", daemon=True)
+    worker.start()
+    worker.join()
+    future.result()
+
+
+def off_this_core(task: Callable[[], None]) -> Callable[[], None]:
+    """Return the task for another library's threads, which `Pool.avoid_this_core` must not pin."""
+    if not _current_core:
+        return task
+    caller, core = threading.get_ident(), _current_core()
+
+    def moved() -> None:
+        if threading.get_ident() != caller and _current_core() == core:
+            allowed = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, allowed - {core} or allowed)
+            os.sched_setaffinity(0, allowed)
+        task()
+
+    return moved

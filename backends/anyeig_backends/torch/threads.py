@@ -24,6 +24,7 @@ def run(task: Callable[[], None], count: int) -> None:
     if _parallel_for is None or is_child:  # OpenMP does not survive a fork
         return threads.run_on_pool(task, count)
     errors: list[BaseException] = []
+    task = threads.off_this_core(task)
 
     def callback(*_: object) -> None:
         try:
