@@ -20,7 +20,7 @@ pytest.importorskip("numba")
 def test_lapack_families_need_no_fallback(monkeypatch, dtype, n, route):
     monkeypatch.setattr(lapack, "solve_portably", lambda *_: pytest.fail("fell back"))
     if route == "lapack":
-        monkeypatch.setattr(cpu_routes, "route", lambda _: (route, ""))
+        monkeypatch.setattr(cpu_routes, "route", lambda *_: (route, ""))
         monkeypatch.setattr(cpu, "route", cpu_routes.route)
         monkeypatch.setattr(solve, "has_fast_extra", lambda: False)
     # Some of the families are graded, and the stable method may take any route.

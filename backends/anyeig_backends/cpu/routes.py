@@ -7,6 +7,7 @@ from anyeig_backends.cpu.host import has_fast_extra
 
 # Measured on two Zen 4 cores, by timing both routes on each side of the limit.
 LARGEST_IN_LANES = 64  # beyond this a group overflows the cache, and one matrix at a time wins
+_LARGEST_FOR_VALUES = 208  # without vectors a group reads half as much
 _LARGEST_PRODUCT = 160  # for products in lanes, beyond which BLAS wins
 _SMALLEST_PRODUCTS = (64, 4), (128, 8), (_LARGEST_PRODUCT, 32)  # by order: fewer leave lanes idle
 _SMALLEST_SHARED = 96  # the order from which threads gain more than it costs to wake them
@@ -27,18 +28,19 @@ def kernel_seconds(n: float) -> float:
     return 4e-9 * n**2 + 2e-10 * n**3
 
 
-def fills_lanes(count: int, n: int) -> bool:
+def _fills_lanes(count: int, n: int, vectors: bool) -> bool:
     """Tell whether so many matrices are solved sooner in lanes, of which many may stay idle."""
-    return n <= LARGEST_IN_LANES and count >= (10 if n <= 32 else 32)
+    largest = LARGEST_IN_LANES if vectors else _LARGEST_FOR_VALUES
+    return n <= largest and count >= (10 if n <= 32 else 32)
 
 
 @functools.lru_cache(1024)
-def route(shape: tuple[int, ...]) -> tuple[str, str]:
+def route(shape: tuple[int, ...], vectors: bool = True) -> tuple[str, str]:
     """Return "kernel", "single" or "lapack" for a stack of this shape, and the reason."""
     count, n = math.prod(shape[:-2]), shape[-1]
     if not has_fast_extra():
         return "lapack", "the kernels need the extra 'fast', which installs numba"
-    if n and fills_lanes(count, n):
+    if n and _fills_lanes(count, n, vectors):
         return "kernel", f"{count} matrices of order {n} are solved side by side, in SIMD lanes"
     why = "too few" if n <= LARGEST_IN_LANES else "too large"
     return "single", f"the matrices are {why} to take a SIMD lane each, so each fills the lanes"

@@ -34,7 +34,7 @@ def solve(
     basis = None if basis is None else flatten(host.to_numpy(basis), batch)
     if mask is None:
         stack = _Batch(host, a, b, basis, options, padded=False)
-        if routes.route(a.shape)[0] != "kernel":
+        if routes.route(a.shape, options.vectors)[0] != "kernel":
             stack.one_at_a_time(Schedule(len(a), n))
         elif n > 1 or b is not None or not stack.copy_scalars():
             stack.in_lanes(Schedule(len(a), n))

@@ -132,7 +132,9 @@ def fill(spectrum: Spectrum, electrons: Array, level: Array, kt: Array, full: fl
         occupation = filling.occupation * scale
         energy = times_w(xp, w, occupation)
         # At a tiny kt the derivatives overflow, which the zero drift must not turn into NaN.
-        value, slope, curvature = rows_of(select(xp, xp.isfinite(occupation), occupation))
+        is_tiny = may_hold(backend, (kt > 0) & (kt < 1e-15))
+        finite = select(xp, xp.isfinite(occupation), occupation) if is_tiny else occupation
+        value, slope, curvature = rows_of(finite)
         occupations = value + spectrum.drift * (slope + spectrum.drift * curvature / 2)
         return (
             spectrum.function(occupation),
