@@ -26,7 +26,6 @@ def dtypes(quick):
 
 
 def check_solves(dtype):
-    from anyeig_backends.cpu.kernels.single.driver import solve_members
     from anyeig_backends.cpu.kernels.solve import solve_groups
 
     count, n = SHAPES["kernel"]
@@ -35,8 +34,14 @@ def check_solves(dtype):
     a, b = pencil((count, n), dtype=dtype)
     mask = np.arange(n) < np.arange(count)[:, None] % (n + 1)
     checks.check_padded(a, mask, *anyeig.eigh(a, b, mask=mask), b)
+    return [solve_groups]
+
+
+def check_one_matrix(dtype):
+    from anyeig_backends.cpu.kernels.single.driver import solve_members
+
     solve_and_check(*pencil((1, 230), dtype=dtype))
-    return [solve_groups, solve_members]
+    return [solve_members]
 
 
 def check_derivatives(dtype):
@@ -55,14 +60,15 @@ def check_derivatives(dtype):
     return [derivatives.pull_back_groups, derivatives.assemble_groups, derivatives.gradients_groups]
 
 
-def checked_kernels(dtype):
+def checked_kernels(dtype, with_one_matrix):
     kernels = check_solves(dtype) + (check_derivatives(dtype) if effort.is_long() else [])
+    kernels += check_one_matrix(dtype) if with_one_matrix or effort.is_long() else []
     assert all(kernel.signatures for kernel in kernels), "a kernel was not reached"
     return kernels
 
 
 def build_for_avx2(dtype):
-    for kernel in checked_kernels(dtype):
+    for kernel in checked_kernels(dtype, with_one_matrix=True):
         for assembly in kernel.inspect_asm().values():
             assert re.search(r"vfmadd\d+p[sd].*%ymm", assembly)
             assert "%zmm" not in assembly
@@ -83,7 +89,7 @@ def build_for_neon(dtype):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(AARCH64).create_target_machine(features="+neon")
-    for kernel in checked_kernels(dtype):
+    for kernel in checked_kernels(dtype, with_one_matrix=False):
         for code in kernel.inspect_llvm().values():
             assert "llvm.x86" not in code
             module = llvm.parse_assembly(code)

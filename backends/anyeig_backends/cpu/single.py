@@ -1,6 +1,7 @@
 """Run the kernel for one matrix at a time: a matrix on each thread, or all threads on one."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,8 @@ _ROW_PADDING = 8  # keeps the columns of a basis apart in the cache
 _MOST_KEPT = 2**25
 _kept = threading.local()
 _crews: set[int] = set()  # the solves that have asked for helpers
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_crews.clear)
 
 
 class Solver:
@@ -45,17 +48,9 @@ class Solver:
             raw = kernels("groups").aligned(size, np.dtype(np.uint8))
         memory = raw[:size].view(self.dtype)
         basis = memory[self.length :].reshape(self.basis_shape) if basis is None else basis
-        arguments = (
-            memory,
-            self.seats,
-            taken.members,
-            taken.sizes,
-            a,
-            a if b is None else b,
-            basis,
-            self.kind,
-        )
-        return raw, functools.partial(self.kernel, *arguments, self.limits, *results)
+        problem = a, a if b is None else b, basis, self.kind, self.limits
+        listed = taken.members, taken.sizes
+        return raw, functools.partial(self.kernel, memory, self.seats, *listed, *problem, *results)
 
 
 solver = functools.lru_cache(1024)(Solver)
@@ -81,9 +76,8 @@ def solve(team: threads.Team, taken: Schedule, kind: int, a: NDArray, *others: A
     for index in range(in_turn):
         seats = min(team.size, routes.most_threads(n))
         raw, run = solver(n, a.dtype, kind, seats).bind(taken, a, *others)
-        _keep(
-            raw, _solve_together(raw.view(a.real.dtype), run, index, team._replace(size=seats), n)
-        )
+        crew = team._replace(size=seats)
+        _keep(raw, _solve_together(raw.view(a.real.dtype), run, index, crew, n))
 
 
 def _solve_together(

@@ -12,7 +12,7 @@ from anyeig_backends.cpu.kernels.groups import Piece, aim_ahead, begin_group, lo
 from anyeig_backends.cpu.kernels.simd import as_grid, lane_count
 
 FILLED, DOUBTFUL, IMPOSSIBLE = range(3)
-_FAR = 1e75  # any |x| beyond this is as good as infinite, and sums of a few stay finite
+_ENDLESS = 1e75  # any |x| beyond this is as good as infinite, and sums of a few stay finite
 _MAX_STEPS = 60
 
 
@@ -24,7 +24,7 @@ def entry(x: Any, i: int) -> float:
 
 @step
 def reduced(distance: float, kt: float) -> float:
-    return min(max(distance / kt, -_FAR), _FAR)
+    return min(max(distance / kt, -_ENDLESS), _ENDLESS)
 
 
 @step
@@ -42,7 +42,7 @@ def search(w: Any, n: int, origin: float, kt: float, filling: float, ratios: Any
     """Return (μ − origin)/kt, as `fermi_shift` of the core finds it."""
     k = int(filling)
     fraction, up = filling - k, reduced(origin - w[k], kt)
-    down = reduced(w[k - 1] - origin, kt) if k else -_FAR
+    down = reduced(w[k - 1] - origin, kt) if k else -_ENDLESS
     for i in range(n):
         x = reduced(origin - w[i], kt)
         ratios[i] = math.exp(-x - down if i < k else x - up)

@@ -58,7 +58,7 @@ from anyeig_backends.cpu.kernels.tridiagonal import SWEEPS_PER_VALUE, chase, def
 LARGEST_LEAF = 8
 # Leaves are solved at this scale, at which the bulge of a sweep keeps a normal square in float32.
 _LEAF_SCALE = 2.0**36
-_FAR = 1e30  # the origin of a column that is no root
+_NO_ROOT = 1e30  # the origin of a column that is no root
 
 
 @inline
@@ -244,7 +244,7 @@ def order_values(memory: Any, layout: Layout, level: int, vectors: bool, task: i
         root, rest = m.origins[j] + m.offsets[j], m.resting_values[column - j]
         is_root = (j < k) & ((column - j == size - k) | (root <= rest))
         d[column], m.sources[column] = (root, -1) if is_root else (rest, m.resting[column - j])
-        m.column_origins[column] = m.origins[j] if is_root else _FAR
+        m.column_origins[column] = m.origins[j] if is_root else _NO_ROOT
         m.column_offsets[column], j = m.offsets[j], j + is_root
     for i in range(first, min(last, k) * vectors, lane_count(read(m.z, REGISTER_BYTES))):
         pole, z = read(at(m.poles, i), REGISTER_BYTES), read(at(m.z, i), REGISTER_BYTES)
@@ -261,7 +261,7 @@ def mixing_panel(m: Merge, first: int, u: Grid, places: Any) -> None:
     size, half, columns = m.hi - m.lo, m.mid - m.lo, min(lane_count(u), m.hi - m.lo - first)
     origin = read(at(m.column_origins, first), VECTOR_BYTES)
     offset = read(at(m.column_offsets, first), VECTOR_BYTES)
-    is_root, square = (lane_numbers(u) < columns) & (origin < _FAR / 2), full_like(origin, 0.0)
+    is_root, square = (lane_numbers(u) < columns) & (origin < _NO_ROOT / 2), full_like(origin, 0.0)
     clear(u, 0, size)
     for i in range(m.counts[0] if bits_of(is_root) else 0):
         x = where(is_root, m.z[i] * reciprocal((m.poles[i] - origin) - offset), 0.0)
