@@ -5,14 +5,14 @@ import math
 
 from anyeig_backends.cpu.host import has_fast_extra
 
-# Measured on two Zen 4 cores, by timing both routes on each side of the limit.
+# From timings of both routes on two cores: Zen 4 for the solve, and Zen 3 for the products.
 LARGEST_IN_LANES = 64  # beyond this a group overflows the cache, and one matrix at a time wins
-_LARGEST_FOR_VALUES = 208  # without vectors a group reads half as much
 _LARGEST_PRODUCT = 160  # for products in lanes, beyond which BLAS wins
 _SMALLEST_PRODUCTS = (64, 4), (128, 8), (_LARGEST_PRODUCT, 32)  # by order: fewer leave lanes idle
-_SMALLEST_SHARED = 96  # the order from which threads gain more than it costs to wake them
 
 # Estimates, which have not been tuned.
+_LARGEST_FOR_VALUES = 208  # without vectors a group reads half as much
+_SMALLEST_SHARED = 96  # the order from which threads gain more than it costs to wake them
 _ROWS_PER_THREAD = 48
 LARGEST_UNWATCHED = 800  # beyond this, a solve on the calling thread would keep Ctrl-C waiting
 _SECONDS_PER_RUN = 4e-4  # enough to hide the Python around a call of LAPACK

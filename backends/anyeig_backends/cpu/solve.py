@@ -60,10 +60,10 @@ def _solve_padded(
     stack = _Batch(host, a, b, basis, options, padded=True)
     _, _, schedule, sizes = Schedule.by_size(np.count_nonzero(mask, axis=-1))
     cut, empty = _count_beyond_lanes(sizes), int(np.count_nonzero(sizes))
-    if options.vectors:  # a ghost has the unit vector of its row
-        stack.rows.reshape(len(a), -1)[schedule, :: a.shape[-1] + 1] = (
-            np.arange(a.shape[-1]) >= sizes[:, None]
-        )
+    if options.vectors:  # a ghost has the unit vector of its row; the lanes write their own
+        others, n = slice(cut if cut < empty else None), a.shape[-1]
+        is_ghost = np.arange(n) >= sizes[others, None]
+        stack.rows.reshape(len(a), -1)[schedule[others], :: n + 1] = is_ghost
     for start, stop in itertools.pairwise([0, *_size_steps(sizes[: min(cut, empty)])]):
         stack.one_at_a_time(Schedule.of(schedule[start:stop], sizes[start:stop]))
     if cut < empty:
@@ -86,6 +86,8 @@ def _size_steps(sizes: NDArray) -> list[int]:
 
 def _count_beyond_lanes(sizes: NDArray) -> int:
     """Count the leading matrices, of descending size, that a group of lanes would not speed up."""
+    if not has_fast_extra():
+        return len(sizes)
     for cut in range(int(np.count_nonzero(sizes > routes.LARGEST_IN_LANES)), len(sizes)):
         n, group = int(sizes[cut]), sizes[cut : cut + 16]
         if routes.route((len(sizes) - cut, n, n))[0] != "kernel":
