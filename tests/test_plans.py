@@ -59,9 +59,10 @@ def test_an_operand_is_not_taken_for_an_earlier_one_of_its_shape():
     assert anyeig.eigvalsh(a.astype(">f8"), b) == pytest.approx(expected)
     assert anyeig.eigvalsh(a, anyeig.factorize(b)) == pytest.approx(expected)
     assert anyeig.eigvalsh(a.astype("f4"), b.astype("f4")).dtype == np.float32
-    for wrong in np.ma.masked_array(a), anyeig.factorize(b):
-        with pytest.raises(TypeError):
-            anyeig.eigvalsh(wrong, b)
+    with pytest.raises(anyeig.LinAlgError, match="not finite"):
+        anyeig.eigvalsh(np.ma.masked_array(a, np.eye(4)), b)
+    with pytest.raises(TypeError):
+        anyeig.eigvalsh(anyeig.factorize(b), b)
 
 
 def test_integers_follow_the_default_dtype_of_the_moment():

@@ -10,7 +10,7 @@ import array_api_compat.numpy
 import numpy as np
 
 from anyeig.extend import Array, Arrays
-from anyeig_backends import cpu
+from anyeig_backends import containers, cpu
 from anyeig_backends.cpu import steps
 from anyeig_backends.generic import GenericBackend
 
@@ -55,13 +55,7 @@ class NumpyBackend(GenericBackend):
 
     def asarray(self, x: Array) -> Array:
         if type(x) is not np.ndarray:
-            if isinstance(x, np.ma.MaskedArray):
-                raise TypeError(
-                    "a masked array would lose its mask. For a matrix, pass x.filled(0), and mark "
-                    "whole rows of padding with mask=. For a series with missing values, pass "
-                    "x.filled(nan)."
-                )
-            x = np.asarray(x)
+            x = np.asarray(containers.unwrapped(x))
         return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
     def signature(self, x: Array) -> Any:

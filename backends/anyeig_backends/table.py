@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from anyeig_backends import containers
+
 if TYPE_CHECKING:
     from anyeig.extend import Backend
 
@@ -52,6 +54,8 @@ def adapter(x: object) -> "Backend":
     for kind in type(x).__mro__:
         if backend := _load(kind.__module__.partition(".")[0]):
             return backend
+    if containers.is_container(x):
+        return default()
     if type(x) not in _DISCOVERED:
         _DISCOVERED[type(x)] = _discover(x)
     return _DISCOVERED[type(x)]

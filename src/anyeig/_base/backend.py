@@ -152,6 +152,16 @@ def backend_of(x: object) -> Backend | None:
     return table.adapter(x)
 
 
+def is_container(x: object) -> bool:
+    """Tell whether `x` holds NumPy's values under labels or a mask, as a DataFrame does."""
+    return table.containers.is_container(x)
+
+
+def unwrapped(x: Any) -> Any:
+    """Replace a container, or each in a nested list, by its values, with NaN for missing ones."""
+    return table.containers.unwrapped(x)
+
+
 def default_backend() -> Backend:
     """Return NumPy's adapter."""
     return table.default()

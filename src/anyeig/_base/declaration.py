@@ -4,13 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
-from anyeig._base.backend import Array, Backend, Shape, backend_of, device
+from anyeig._base.backend import Array, Backend, Shape, backend_of, device, is_container, unwrapped
 from anyeig._base.errors import check_room
-from anyeig._base.inputs import as_mask, as_operands, batch_shape, check_square, to_array
+from anyeig._base.inputs import (
+    as_mask,
+    as_operands,
+    batch_shape,
+    check_square,
+    to_array,
+    without_gaps,
+)
 from anyeig._base.matrix import may_hold, select
 from anyeig._base.planning import planned
 
@@ -120,6 +128,8 @@ def _find_caller(
     """`keywords` names the last arguments."""
     backend, first, entries, may_round = None, (), 1, False
     for x in arguments:
+        if is_container(x):  # first, because it shows a column named b as an attribute
+            return _call_on_values
         x = getattr(x, "b", x)  # a Metric belongs to the library of its b
         if hasattr(x, "shape") and (own := backend_of(x)) is not None:
             backend, xp, shape = backend or own, own.xp, x.shape
@@ -135,6 +145,20 @@ def _find_caller(
     if may_round or entries > _FEW_ENTRIES:
         return functools.partial(_call_with_care, backend, call, entries > _FEW_ENTRIES)
     return call
+
+
+def _call_on_values(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call again with arrays for containers. In a matrix, a gap is NaN, which the solve judges."""
+    declaration = DECLARATIONS[function]
+
+    def read(name: str, x: Any) -> Any:
+        return unwrapped(x) if name in declaration.matrices else without_gaps(name, x)
+
+    names = itertools.chain(declaration.parameters, itertools.repeat("an extra argument"))
+    options = {name: read(name, x) for name, x in kwargs.items()}
+    return declaration.public(*map(read, names, args), **options)
 
 
 def _call_with_care(

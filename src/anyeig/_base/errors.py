@@ -74,7 +74,7 @@ class Cause(StrEnum):
 
     NOT_FINITE = (
         "not finite",
-        "is not finite. Remove its NaN and infinite entries, or mark them as padding with mask.",
+        "is not finite. Fill its NaN, missing or infinite entries, or mark padding with mask.",
     )
     NOT_HERMITIAN = (
         "not Hermitian",

@@ -2,7 +2,16 @@
 
 from typing import Any, NamedTuple
 
-from anyeig._base.backend import Array, Backend, Shape, backend_of, default_backend, device
+from anyeig._base.backend import (
+    Array,
+    Backend,
+    Shape,
+    backend_of,
+    default_backend,
+    device,
+    is_container,
+    unwrapped,
+)
 from anyeig._base.matrix import epsilon
 from anyeig._base.matrix import is_complex as is_complex_array
 
@@ -65,6 +74,7 @@ def to_array(backend: Backend, name: str, x: Any, like: Array, dtype: Any = None
     if isinstance(x, (int, float)) and like is not None:  # filled in place: a GPU need not wait
         return backend.xp.full((), x, dtype=dtype, device=device(like))
     if owner is None:
+        x = unwrapped(x)
         try:
             return backend.xp.asarray(x, dtype=dtype, device=None if like is None else device(like))
         except ValueError as error:
@@ -80,11 +90,23 @@ def to_array(backend: Backend, name: str, x: Any, like: Array, dtype: Any = None
     return x
 
 
+def without_gaps(name: str, x: Any) -> Any:
+    """Read a container whose NaN no later check would find. Anything else comes back as it is."""
+    if not is_container(x):
+        return x
+    values = unwrapped(x)
+    if default_backend().xp.any(values != values):
+        raise ValueError(f"{name} has missing entries (masked, NA or NaN). Fill them first.")
+    return values
+
+
 def _common_backend(named: dict[str, Any]) -> tuple[Backend, Array]:
-    for x in named.values():
+    """Return the first array too, and put it in `named`, so that it is read only once."""
+    for name, x in named.items():
         backend = backend_of(x)
         if backend is not None:
-            return backend, backend.asarray(x)
+            named[name] = backend.asarray(x)
+            return backend, named[name]
     return default_backend(), None
 
 
@@ -101,7 +123,7 @@ def as_mask(backend: Backend, mask: Any, like: Array) -> Array | None:
     """Check a padding mask for the matrices `like`."""
     if mask is None:
         return None
-    mask = to_array(backend, "mask", mask, like)
+    mask = to_array(backend, "mask", without_gaps("mask", mask), like)
     if mask.dtype != backend.xp.bool:
         raise TypeError(f"mask must be boolean (True for a real row); got dtype {mask.dtype}")
     if mask.ndim < 1 or mask.shape[-1] != like.shape[-1]:
@@ -127,7 +149,7 @@ def as_direction(backend: Backend, name: str, x: Any, like: Array) -> Array | No
     """Check a tangent or cotangent, and give it the shape and dtype of `like`."""
     if x is None:
         return None
-    xp = backend.xp
+    xp, x = backend.xp, without_gaps(name, x)
     is_complex = xp.isdtype(to_array(backend, name, x, like).dtype, "complex floating")
     if is_complex and not xp.isdtype(like.dtype, "complex floating"):
         raise TypeError(f"{name} is complex, but what it belongs to is real")
@@ -143,6 +165,7 @@ def as_parameter(backend: Backend, name: str, x: Any, like: Array) -> Array:
     xp = backend.xp
     if type(x) is float or type(x) is int:  # filled in place: a GPU need not wait
         return xp.full((), x, dtype=like.dtype, device=device(like))
+    x = without_gaps(name, x)
     if backend_of(x) is default_backend() and x.ndim == 0:
         x = x.item()  # NumPy's scalars serve with any library
     if not xp.isdtype(to_array(backend, name, x, like).dtype, ("integral", "real floating")):

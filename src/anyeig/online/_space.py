@@ -80,7 +80,7 @@ class Space:
         if self.xp.all(self.xp.isfinite(x)):
             message = "is too large: its squares overflow. Scale the stream down."
             raise Cause.OVERFLOW.error(name, message=message)
-        message = "is not finite. Remove its NaN and infinite entries."
+        message = "is not finite. Fill or remove its NaN, missing and infinite entries."
         raise Cause.NOT_FINITE.error(name, message=message)
 
     def eigh(self, a: Array) -> tuple[Array, Array]:
