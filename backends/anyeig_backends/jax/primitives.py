@@ -227,8 +227,9 @@ def _push(bound: Bound, point: Arrays, tangents: Arrays, like: Sequence[Array]) 
     return [next(results) if _is_inexact(x) else _zero_like(x) for x in like]
 
 
-def _drop_unused(used: list[bool], equation: Any) -> Any:
+def _drop_unused(used: list[bool], *context: Any) -> Any:
     """Skip eigenvectors that were asked for only in case of a derivative."""
+    equation = context[-1]  # from 0.12, after the liveness of inputs, which only effects need
     if not any(used):
         return [False] * len(equation.invars), None
     bound, specs = equation.params["bound"], equation.params["specs"]
