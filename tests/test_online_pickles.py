@@ -22,7 +22,8 @@ def feed(name, learner, first):
     if isinstance(learner, StreamingPCA):
         rows = np.zeros((205, 520 if name == "sketched" else 6), np.float32)
         rows[:, :3] = np.cos(np.outer(first + np.arange(205), [1, 2, 3])) * [3, 2, 1] + 1
-        learner.partial_fit(rows[:200]).partial_fit(rows[200:])
+        last = scipy.sparse.csr_array(rows[200:]) if name == "sparse rows" else rows[200:]
+        learner.partial_fit(rows[:200]).partial_fit(last)
     elif name.startswith("sparse"):  # of an order that takes Lanczos
         learner.update(scipy.sparse.diags(np.cos(first + np.arange(60))))
         learner.update(np.sin(first + np.arange(60)) / 6)
@@ -38,6 +39,7 @@ def first_half():
         "weights": ExponentialWeights(6, 50, like=np.zeros(1, np.complex64), seed=2),
         "exact": StreamingPCA(2, half_life=100),
         "sketched": StreamingPCA(1),
+        "sparse rows": StreamingPCA(2),
         "sparse leader": PerturbedLeader(60, 50),
         "sparse weights": ExponentialWeights(60, 50),
     }

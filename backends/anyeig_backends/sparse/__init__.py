@@ -39,6 +39,11 @@ def recognise(x: Any) -> Any:
     return _chunked(x) if "dask" in libraries else x
 
 
+def entries(x: Any) -> Any:
+    """Do what `recognise` does for a sparse matrix of any shape, and nothing for the rest."""
+    return x if hasattr(type(x), "matmat") or hasattr(type(x), "dask") else recognise(x)
+
+
 def _chunked(x: Any) -> Operator:
     """Leave a Dask matrix in its chunks: only narrow NumPy blocks travel."""
     if x.ndim != 2 or x.shape[0] != x.shape[1]:
@@ -92,6 +97,16 @@ def sparse_product(backend: Backend, matrix: Coordinates) -> Callable[[Array], A
         product = _by_columns(backend, compressed.__matmul__)
         return kind(backend, product, *library.csr_arrays(compressed))
     return compressed.__matmul__
+
+
+def rectangular_product(backend: Backend, matrix: Coordinates) -> Callable[[Array], Array]:
+    """Multiply by the library's own routine: the kernels take only square matrices."""
+    return _sparse_module(backend.name).compress(matrix, merges=False).__matmul__
+
+
+def gram(backend: Backend, matrix: Coordinates) -> Array:
+    """Return S Sᴴ, dense."""
+    return _sparse_module(backend.name).gram(matrix)
 
 
 def dense_product(backend: Backend, matrix: Array, is_hermitian: bool) -> Callable[[Array], Array]:

@@ -53,5 +53,10 @@ def to_dense(matrix: Coordinates) -> Array:
     return compress(matrix).toarray()
 
 
+def gram(matrix: Coordinates) -> Array:
+    x = compress(matrix, merges=False)
+    return (x @ x.T.conj(copy=False)).toarray()
+
+
 def csr_arrays(compressed: Any) -> tuple[Array, Array, Array]:
     return compressed.indptr, compressed.indices, compressed.data

@@ -16,7 +16,8 @@ def recognise(x: torch.Tensor) -> torch.Tensor | Coordinates:
     if x.layout == torch.sparse_csr:
         # Its values are differentiable as they are, and not through a conversion.
         rows = torch.repeat_interleave(x.crow_indices().diff().long())
-        return Coordinates(rows, x.col_indices().long(), x.values(), tuple(x.shape))
+        values = x.values().clone() if x.is_complex() else x.values()  # the view has no conj
+        return Coordinates(rows, x.col_indices().long(), values, tuple(x.shape))
     x = x.to_sparse_coo().coalesce()
     rows, columns = x.indices()
     return Coordinates(rows, columns, x.values(), tuple(x.shape))
@@ -43,6 +44,11 @@ def differentiable_product(matrix: Coordinates) -> Callable[[Array], Array]:
 def to_dense(matrix: Coordinates) -> Array:
     zeros = matrix.values.new_zeros(matrix.shape)
     return zeros.index_put((matrix.rows, matrix.columns), matrix.values, accumulate=True)
+
+
+def gram(matrix: Coordinates) -> Array:
+    x = compress(matrix).to_sparse_coo()  # a product of two in CSR needs MKL
+    return torch.sparse.mm(x, x.t().conj()).to_dense()
 
 
 def csr_arrays(compressed: torch.Tensor) -> tuple[Array, Array, Array]:

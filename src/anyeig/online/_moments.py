@@ -1,5 +1,6 @@
 """The weighted mean and scatter of a set of rows, whole or sketched, and how two sets combine."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ from anyeig._base.random import generator
 from anyeig._krylov.bases import ritz_by_levels
 from anyeig._krylov.lanczos import KrylovSpace
 from anyeig._krylov.terms import Terms
+from anyeig.online._rows import Batch, Dense, Matrix, NeedsEntriesError, centred, column_sums
 from anyeig.online._space import Space
+from anyeig.online._sparse import Sparse
 
 # The whole n × n scatter is kept if n is at most the first of a pair and at most the second times
 # the rows of a sketch. Within these limits it is exact, small, and in one-thread profiles faster.
@@ -31,6 +34,11 @@ NARROW_BLOCK_ROWS = 192
 NARROW_BLOCK_ENTRIES = 2**17
 # A Krylov basis that fills more of the space than this takes as long as a dense solve.
 MAX_FILL = 0.65
+# Where the space is this many times the deepest basis, a search that has not converged stands: a
+# dense solve would need the square of the order in memory, far more than sparse rows take.
+MAX_SOLVE_RATIO = 4
+# With fewer entries than this, dense or not, the fixed cost of the sparse steps dominates.
+MIN_SPARSE_ENTRIES = 2**16
 
 
 class Effort(NamedTuple):
@@ -72,8 +80,19 @@ def no_rows(space: Space, n: int, k: int) -> Moments:
     return Moments(0.0, 0.0, 0.0, space.zeros(n), space.zeros(height, n))
 
 
-def add_rows(space: Space, old: Moments, rows: Array, k: int, half_life: float | None) -> Moments:
+def add_rows(space: Space, old: Moments, rows: Batch, k: int, half_life: float | None) -> Moments:
     """Return the moments after more rows, the last of which has weight 1."""
+    if not isinstance(rows, Sparse):
+        return _fold(space, old, rows, k, half_life)
+    if math.prod(rows.shape) >= MIN_SPARSE_ENTRIES:
+        with contextlib.suppress(NeedsEntriesError):
+            return _fold(space, old, rows, k, half_life)
+    for piece in rows.dense_pieces(rows_per_fold(rows.shape[1], k)):
+        old = _fold(space, old, piece, k, half_life)
+    return old
+
+
+def _fold(space: Space, old: Moments, rows: Batch, k: int, half_life: float | None) -> Moments:
     xp, count = space.xp, rows.shape[0]
     weights = xp.ones(count, dtype=space.dtype, device=space.device)
     if half_life is not None:
@@ -81,19 +100,18 @@ def add_rows(space: Space, old: Moments, rows: Array, k: int, half_life: float |
         ages = xp.arange(count - 1, -1, -1, device=space.device)
         weights = 0.5 ** (xp.astype(ages, real(xp, weights).dtype) / half_life) * weights
     added, squared = (_total_weight(count, half_life, power) for power in (1, 2))
-    weight, mean = old.weight + added, (weights / added) @ rows
+    weight, mean = old.weight + added, column_sums(rows, weights / added)
     shift, old_share = mean - old.mean, old.weight / weight
     # About this point, the scatter of the rows includes the term for the shift between the means.
-    centred = rows - (mean - math.sqrt(old_share) * shift)
-    if half_life is not None:
-        centred = centred * xp.sqrt(weights)[:, None]
+    centre = mean - math.sqrt(old_share) * shift
+    x, lengths = centred(xp, rows, centre, None if half_life is None else xp.sqrt(weights))
     effort = ROUTINE if old_share > MIN_OLD_SHARE else THOROUGH
     return Moments(
         weight,
         old.squared_weight + squared,
-        old.trace + space.squared_norm(centred),
+        old.trace + space.squared_norm(lengths),
         mean - old_share * shift,
-        _spread_with(space, old, centred, k, effort),
+        _spread_with(space, old, x, k, effort),
     )
 
 
@@ -106,15 +124,15 @@ def _total_weight(count: int, half_life: float | None, power: int) -> float:
 def combine(space: Space, a: Moments, b: Moments, k: int) -> Moments:
     """Return the moments of the union of two sets of rows (Chan, Golub and LeVeque)."""
     weight, shift = a.weight + b.weight, b.mean - a.mean
-    between = math.sqrt(a.weight * b.weight / weight) * shift[None, :]
+    between = Dense(space.xp, math.sqrt(a.weight * b.weight / weight) * shift[None, :])
     if a.is_exact:
         spread = _spread_with(space, a, between, k, THOROUGH) + b.spread
     else:
-        spread = _spread_with(space, a, space.xp.concat([b.spread, between]), k, THOROUGH)
+        spread = _spread_with(space, a, between.under(b.spread), k, THOROUGH)
     return Moments(
         weight,
         a.squared_weight + b.squared_weight,
-        a.trace + b.trace + space.squared_norm(between),
+        a.trace + b.trace + space.squared_norm(between.entries),
         a.mean + b.weight / weight * shift,
         spread,
     )
@@ -140,10 +158,10 @@ def _graded_pairs(space: Space, scatter: Array, vectors: Array) -> tuple[Array, 
     return space.descending(*ritz_by_levels(space.backend, vectors, sizes, terms.product))
 
 
-def _spread_with(space: Space, old: Moments, centred: Array, k: int, effort: Effort) -> Array:
+def _spread_with(space: Space, old: Moments, x: Matrix, k: int, effort: Effort) -> Array:
     if old.is_exact:
-        return old.spread + adjoint(space.xp, centred) @ centred
-    return _compress(space, old.spread, centred, k, effort)
+        return old.spread + x.adjoint().gram()
+    return _compress(space, old.spread, x, k, effort)
 
 
 def _fade(old: Moments, factor: float) -> Moments:
@@ -165,17 +183,16 @@ def rows_per_fold(n: int, k: int) -> int:
     return max(BLOCK_RATIO * _sketch_size(k), min(NARROW_BLOCK_ROWS, NARROW_BLOCK_ENTRIES // n))
 
 
-def _compress(space: Space, sketch: Array, rows: Array, k: int, effort: Effort) -> Array:
+def _compress(space: Space, sketch: Array, rows: Matrix, k: int, effort: Effort) -> Array:
     """Return a sketch of `sketch` and `rows` together: orthogonal rows, the longest first."""
-    xp = space.xp
-    stack = xp.concat([sketch, rows])
+    xp, stack = space.xp, rows.under(sketch)
     if stack.shape[0] > stack.shape[1]:
         old_axes = space.orthonormalize(adjoint(xp, sketch))
-        values, axes = _leading_pairs(space, adjoint(xp, stack), old_axes, k, effort)
+        values, axes = _leading_pairs(space, stack.adjoint(), old_axes, k, effort)
         return adjoint(xp, axes * xp.sqrt(_shrink(space, values, k)))
     old_rows = xp.eye(stack.shape[0], sketch.shape[0], dtype=space.dtype, device=space.device)
     values, mixtures = _leading_pairs(space, stack, old_rows, k, effort)
-    return adjoint(xp, mixtures * xp.sqrt(_shrink(space, values, k) / values)) @ stack
+    return stack.mixed(mixtures * xp.sqrt(_shrink(space, values, k) / values))
 
 
 def _shrink(space: Space, values: Array, k: int) -> Array:
@@ -189,16 +206,16 @@ def _shrink(space: Space, values: Array, k: int) -> Array:
 
 
 def _leading_pairs(
-    space: Space, factor: Array, start: Array, k: int, effort: Effort
+    space: Space, factor: Matrix, start: Array, k: int, effort: Effort
 ) -> tuple[Array, Array]:
     """Return as many leading eigenpairs of factor·factorᴴ as `start` has columns; values > 0."""
     xp, (order, size) = space.xp, start.shape
-    transposed = adjoint(xp, factor)
+    transposed = factor.adjoint()
     # Forming the Gram matrix takes as many flops as order/(4·size) products through the factor.
-    gram = factor @ transposed if order <= 4 * size * effort.depths[1] else None
+    gram = factor.gram() if order <= 4 * size * effort.depths[1] else None
 
     def multiply(block: Array) -> Array:
-        return factor @ (transposed @ block) if gram is None else gram @ block
+        return factor.times(transposed.times(block)) if gram is None else gram @ block
 
     def leading(values: Array) -> Array:
         return xp.maximum(values[:size], xp.full_like(values[:size], space.limits.smallest_normal))
@@ -212,12 +229,13 @@ def _leading_pairs(
             # A Ritz value θ with residual r is short by about r²/θ.
             missed = space.squared_norm(krylov.residuals(coordinates[:, :k]) / xp.sqrt(values[:k]))
             rounding = float(space.limits.eps) * float(values[0])
-            if missed / k <= effort.tolerance * float(values[-1]) + rounding:
+            is_last = depth == effort.depths[-1] and order > MAX_SOLVE_RATIO * depth * size
+            if is_last or missed / k <= effort.tolerance * float(values[-1]) + rounding:
                 vectors = krylov.vectors(coordinates[:, :size])
                 break
     if vectors is None:
-        values, vectors = space.eigh(factor @ transposed if gram is None else gram)
+        values, vectors = space.eigh(factor.gram() if gram is None else gram)
     if space.is_swamped(values, k):  # an SVD resolves twice as many decades as a Gram matrix
-        vectors, lengths, _ = xp.linalg.svd(factor, full_matrices=False)
+        lengths, vectors = factor.singular_pairs()
         values = lengths**2
     return leading(values), vectors[:, :size]

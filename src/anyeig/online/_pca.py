@@ -2,12 +2,13 @@
 
 from typing import Any, Generic, NamedTuple, Self
 
-from anyeig._base.backend import Array, ArrayT, Nested
+from anyeig._base.backend import Array, ArrayT, Nested, Shape, Shaped, products
 from anyeig._base.errors import Cause
 from anyeig._base.inputs import as_operands
 from anyeig._base.matrix import adjoint
 from anyeig._base.options import whole_number
 from anyeig._dense.phase import fix_phase
+from anyeig._krylov.operators import Coordinates
 from anyeig.online._moments import (
     Moments,
     add_rows,
@@ -16,7 +17,9 @@ from anyeig.online._moments import (
     principal_axes,
     rows_per_fold,
 )
+from anyeig.online._rows import Batch, centred, joined, stored
 from anyeig.online._space import STATE_VERSION, Space, as_positive, check_version
+from anyeig.online._sparse import Sparse
 
 
 class _Fit(NamedTuple):
@@ -68,16 +71,16 @@ class StreamingPCA(Generic[ArrayT]):
             raise ValueError(f"half_life is a number of rows, at least 1; got {half_life!r}")
         self._seen = 0
         self._started: tuple[Space, Moments] | None = None
-        self._waiting: list[Array] = []
+        self._waiting: list[Batch] = []
         self._waiting_rows = 0
         self._cached: _Fit | None = None
 
-    def partial_fit(self, x: ArrayT | Nested, y: object = None) -> Self:
+    def partial_fit(self, x: Shaped | Nested, y: object = None) -> Self:
         """Take in a batch of rows. A batch that is refused leaves the fit as it was.
 
         Parameters
         ----------
-        x : array, shape (rows, n)
+        x : array or sparse matrix, shape (rows, n)
             Any number of rows.
         y : ignored
             For callers written against scikit-learn.
@@ -87,17 +90,20 @@ class StreamingPCA(Generic[ArrayT]):
         StreamingPCA
             This object.
         """
+        x = products().entries(x)
         space, moments = self._started or self._start(x)
         with space.backend.exact_arithmetic():
-            rows = space.backend.detach(space.accept("x", x))
-            _check_columns("x", rows, moments.mean.shape[0])
+            rows = _accept(space, "x", x, moments.mean.shape[0])
+            values = space.backend.detach(stored(rows))
+            rows = rows.with_values(values) if isinstance(rows, Sparse) else values
             count = rows.shape[0]
             if count == 0:
                 return self
-            self._check_range(space, moments, rows)
+            self._check_range(space, moments, values)
             if self._waiting_rows + count < rows_per_fold(rows.shape[1], self._k):
-                # A copy, because the caller may refill its buffer.
-                self._waiting = [*self._waiting, space.xp.asarray(rows, copy=True)]
+                # A copy, because the caller may refill its buffer. Sparse rows are one already.
+                own = rows if isinstance(rows, Sparse) else space.xp.asarray(rows, copy=True)
+                self._waiting = [*self._waiting, own]
                 self._waiting_rows += count
             else:
                 moments = self._add(space, moments, [*self._waiting, rows])
@@ -131,7 +137,7 @@ class StreamingPCA(Generic[ArrayT]):
         space = self._space
         with space.backend.exact_arithmetic():
             ours, theirs = self._settled(), other._settled()
-            _check_columns("other", theirs.spread, ours.mean.shape[0])
+            _check_columns("other", theirs.spread.shape, ours.mean.shape[0])
             mean, spread = space.accept("other", theirs.mean), space.accept("other", theirs.spread)
             merged = combine(space, ours, theirs._replace(mean=mean, spread=spread), self._k)
         self._started, self._cached = (space, merged), None
@@ -139,12 +145,13 @@ class StreamingPCA(Generic[ArrayT]):
         self._seen += other._seen
         return self
 
-    def transform(self, x: ArrayT | Nested) -> ArrayT:
+    def transform(self, x: Shaped | Nested) -> ArrayT:
         """Return the scores `(x - mean_) @ components_ᴴ`, shape (rows, k), of rows `x`."""
         space, fit = self._space, self._fit
         with space.backend.exact_arithmetic():
-            rows = self._rows_to_map("x", x, fit.axes.shape[1])
-            return space.export((rows - fit.moments.mean) @ adjoint(space.xp, fit.axes))
+            rows = self._rows_to_map("x", products().entries(x), fit.axes.shape[1])
+            moved, _ = centred(space.xp, rows, fit.moments.mean)
+            return space.export(moved.times(adjoint(space.xp, fit.axes)))
 
     def inverse_transform(self, scores: ArrayT | Nested) -> ArrayT:
         """Return the rows `scores @ components_ + mean_`, shape (rows, n)."""
@@ -200,7 +207,7 @@ class StreamingPCA(Generic[ArrayT]):
             "n_samples_seen": self._seen,
             "like": None if space is None else space.like,
             "moments": None if moments is None else moments._asdict(),
-            "waiting": self._waiting,
+            "waiting": [tuple(x.entries) if isinstance(x, Sparse) else x for x in self._waiting],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -209,16 +216,26 @@ class StreamingPCA(Generic[ArrayT]):
         self._seen = state["n_samples_seen"]
         if state["moments"] is not None:
             self._started = Space(state["like"]), Moments(**state["moments"])
-        self._waiting = state["waiting"]
+        self._waiting = [
+            Sparse(self._space.backend, Coordinates(*rows)) if isinstance(rows, tuple) else rows
+            for rows in state["waiting"]
+        ]
         self._waiting_rows = sum(rows.shape[0] for rows in self._waiting)
 
-    def _start(self, x: Array) -> tuple[Space, Moments]:
-        rows = as_operands(x=x).arrays[0]
-        _check_columns("x", rows, None)
-        n = rows.shape[1]
+    def _start(self, x: Any) -> tuple[Space, Moments]:
+        is_sparse = isinstance(x, Coordinates)
+        backend, (like,), _ = as_operands(x=x.values if is_sparse else x)
+        if not backend.is_readable(like):
+            raise TypeError(
+                "x is lazy or traced, but a fit reads values. Pass computed batches, or fit each "
+                "chunk where it is and merge the fits."
+            )
+        shape = x.shape if is_sparse else like.shape
+        _check_columns("x", shape, None)
+        n = shape[1]
         if n < self._k:
             raise ValueError(f"n_components is {self._k}, but x has only {n} columns")
-        space = Space(rows)
+        space = Space(like)
         return space, no_rows(space, n, self._k)
 
     def _check_range(self, space: Space, moments: Moments, rows: Array) -> None:
@@ -227,15 +244,13 @@ class StreamingPCA(Generic[ArrayT]):
         if size < floor and moments.trace < floor and space.xp.any(rows != 0):
             raise Cause.UNDERFLOW.error("x")
 
-    def _add(self, space: Space, moments: Moments, batches: list[Array]) -> Moments:
-        rows = batches[0] if len(batches) == 1 else space.xp.concat(batches)
-        return add_rows(space, moments, rows, self._k, self._half_life)
+    def _add(self, space: Space, moments: Moments, batches: list[Batch]) -> Moments:
+        return add_rows(space, moments, joined(space.backend, batches), self._k, self._half_life)
 
-    def _rows_to_map(self, name: str, x: Array, n: int) -> Array:
+    def _rows_to_map(self, name: str, x: Any, n: int) -> Any:
         space = self._space
-        rows = space.accept(name, x)
-        _check_columns(name, rows, n)
-        space.checked_squared_norm(name, space.backend.detach(rows))
+        rows = _accept(space, name, x, n)
+        space.checked_squared_norm(name, space.backend.detach(stored(rows)))
         return rows
 
     def _require_rows(self) -> tuple[Space, Moments]:
@@ -263,9 +278,17 @@ class StreamingPCA(Generic[ArrayT]):
         return self._cached
 
 
-def _check_columns(name: str, rows: Array, n: int | None) -> None:
-    if rows.ndim != 2 or (n is not None and rows.shape[1] != n):
-        remedy = f" Pass a single row as {name}[None, :]." if rows.ndim == 1 else ""
-        raise ValueError(
-            f"{name} must have shape (rows, {n or 'n'}); got {tuple(rows.shape)}.{remedy}"
-        )
+def _accept(space: Space, name: str, x: Any, n: int) -> Any:
+    """Return rows in the working precision. Dense ones may share memory with `x`."""
+    if not isinstance(x, Coordinates):
+        rows = space.accept(name, x)
+        _check_columns(name, rows.shape, n)
+        return rows
+    _check_columns(name, x.shape, n)
+    return Sparse.merged(space.backend, x._replace(values=space.accept(name, x.values)))
+
+
+def _check_columns(name: str, shape: Shape, n: int | None) -> None:
+    if len(shape) != 2 or (n is not None and shape[1] != n):
+        remedy = f" Pass a single row as {name}[None, :]." if len(shape) == 1 else ""
+        raise ValueError(f"{name} must have shape (rows, {n or 'n'}); got {tuple(shape)}.{remedy}")

@@ -13,7 +13,7 @@ from anyeig._krylov.bases import small_eigh
 from anyeig._krylov.columns import entry_size, squared_norm
 
 # Raise this when a `__getstate__` changes, and keep reading every earlier version.
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class Space:
