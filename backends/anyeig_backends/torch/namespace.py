@@ -12,6 +12,7 @@ from anyeig.extend import batch_shape
 
 conj = torch.conj
 sign = torch.sgn
+__array_namespace_info__ = compat.__array_namespace_info__  # the star of 1.12 leaves it out
 
 
 def matrix_transpose(x: torch.Tensor, /) -> torch.Tensor:
