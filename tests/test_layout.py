@@ -22,6 +22,7 @@ LAYERS = {
     "_partial": 3,
     "online": 3,
     "kalman": 4,
+    "sklearn": 4,
 }
 # What a module of the core may import, besides the core and the standard library.
 FOREIGN = {
@@ -29,6 +30,7 @@ FOREIGN = {
     "anyeig._base.backend": {"typing_extensions"},  # for type checkers alone
     "anyeig._base.errors": {"numpy"},  # the base class of LinAlgError
     "anyeig._base.random": {"numpy"},  # seeds
+    "anyeig.sklearn": {"numpy", "sklearn"},
 }
 
 TREES = {

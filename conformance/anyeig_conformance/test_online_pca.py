@@ -194,6 +194,19 @@ def test_transform_and_back(target, dtype, rng):
 
 
 @widths
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(np.float32, 1e-25), (np.float64, 1.0), (np.complex128, 1e100)]
+)
+def test_whitening_drops_only_what_is_rounding(target, rng, n, dtype, scale):
+    x = dtype(scale) * low_rank(rng, 100, n, dtype, spreads=(8, 1, 1e-3))
+    pca = fit(target, x, 5, 100)
+    scores = pca.transform(target.array(x), whiten=True)
+    np.testing.assert_allclose(np.cov(target.numpy(scores).T), np.diag([1, 1, 1, 0, 0]), atol=1e-6)
+    rows = target.numpy(pca.inverse_transform(scores, whiten=True))
+    np.testing.assert_allclose(rows / scale, x / scale, atol=1e-5)
+
+
+@widths
 def test_pickling_and_reading_change_no_bit(target, rng, n):
     x = normal(rng, (630, n))
     resumed = pickle.loads(pickle.dumps(StreamingPCA(3, half_life=500)))

@@ -29,19 +29,21 @@ _backend.table = _table
 
 if _typing.TYPE_CHECKING:
     from anyeig import extend, kalman, online
+    from anyeig import sklearn as sklearn
     from anyeig._partial import Operator, PartialEighResult, partial_eigh
 else:
 
     def __getattr__(name: str) -> object:
         """Load the iterative half on first use: it is most of the time of an import."""
-        if name in ("extend", "kalman", "online"):
+        if name in ("extend", "kalman", "online", "sklearn"):
             return _importlib.import_module(f"anyeig.{name}")
         if name in __all__:
             return getattr(_importlib.import_module("anyeig._partial"), name)
         raise AttributeError(f"module 'anyeig' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        # A star import, or a tool that walks the names, must work without scikit-learn.
+        return sorted({*globals(), *__all__} - {"sklearn"})
 
 
 __all__ = [  # noqa: RUF022

@@ -1,11 +1,12 @@
 """Principal components of a stream of row batches."""
 
+import math
 from typing import Any, Generic, NamedTuple, Self
 
 from anyeig._base.backend import Array, ArrayT, Nested, Shape, Shaped, products
 from anyeig._base.errors import Cause
 from anyeig._base.inputs import as_operands
-from anyeig._base.matrix import adjoint
+from anyeig._base.matrix import adjoint, select
 from anyeig._base.options import whole_number
 from anyeig._dense.phase import fix_phase
 from anyeig._krylov.operators import Coordinates
@@ -20,6 +21,7 @@ from anyeig.online._moments import (
 from anyeig.online._rows import Batch, centred, joined, stored
 from anyeig.online._space import STATE_VERSION, Space, as_positive, check_version
 from anyeig.online._sparse import Sparse
+from anyeig.online._whitening import deviations
 
 
 class _Fit(NamedTuple):
@@ -28,6 +30,10 @@ class _Fit(NamedTuple):
     moments: Moments
     scatter: Array  # along each axis
     axes: Array  # in rows
+
+    @property
+    def variances(self) -> Array:
+        return self.scatter / (self.moments.degrees_of_freedom or 1.0)  # one row has none
 
 
 class StreamingPCA(Generic[ArrayT]):
@@ -145,24 +151,37 @@ class StreamingPCA(Generic[ArrayT]):
         self._seen += other._seen
         return self
 
-    def transform(self, x: Shaped | Nested) -> ArrayT:
-        """Return the scores `(x - mean_) @ components_ᴴ`, shape (rows, k), of rows `x`."""
+    def transform(self, x: Shaped | Nested, *, whiten: bool = False) -> ArrayT:
+        """Return the scores `(x - mean_) @ components_ᴴ`, shape (rows, k), of rows `x`.
+
+        `whiten` divides them by the roots of `explained_variance_`. A component whose variance is
+        rounding error then scores 0.
+        """
         space, fit = self._space, self._fit
         with space.backend.exact_arithmetic():
             rows = self._rows_to_map("x", products().entries(x), fit.axes.shape[1])
             moved, _ = centred(space.xp, rows, fit.moments.mean)
-            return space.export(moved.times(adjoint(space.xp, fit.axes)))
+            scores = moved.times(adjoint(space.xp, fit.axes))
+            if whiten:
+                scales = self._deviations()
+                scores = scores / select(space.xp, scales > 0, scales, math.inf)
+            return space.export(scores)
 
-    def inverse_transform(self, scores: ArrayT | Nested) -> ArrayT:
-        """Return the rows `scores @ components_ + mean_`, shape (rows, n)."""
+    def inverse_transform(self, scores: ArrayT | Nested, *, whiten: bool = False) -> ArrayT:
+        """Return the rows `scores @ components_ + mean_`, shape (rows, n), undoing `whiten`."""
         space, fit = self._space, self._fit
         with space.backend.exact_arithmetic():
             rows = self._rows_to_map("scores", scores, self._k)
+            rows = rows * self._deviations() if whiten else rows
             return space.export(rows @ fit.axes + fit.moments.mean)
 
     @property
     def n_components(self) -> int:
         return self._k
+
+    @property
+    def half_life(self) -> float | None:
+        return self._half_life
 
     @property
     def n_samples_seen_(self) -> int:
@@ -178,8 +197,7 @@ class StreamingPCA(Generic[ArrayT]):
 
     @property
     def explained_variance_(self) -> ArrayT:
-        space, fit = self._space, self._fit
-        variances = fit.scatter / (fit.moments.degrees_of_freedom or 1.0)  # one row has none
+        space, variances = self._space, self._fit.variances
         limits, largest = space.xp.finfo(space.like.dtype), float(variances[0])
         # With forgetting, the variance of a stream that has gone quiet rightly fades to zero.
         is_tiny = self._half_life is None and 0 < largest < float(limits.smallest_normal)
@@ -252,6 +270,10 @@ class StreamingPCA(Generic[ArrayT]):
         rows = _accept(space, name, x, n)
         space.checked_squared_norm(name, space.backend.detach(stored(rows)))
         return rows
+
+    def _deviations(self) -> Array:
+        fit = self._fit
+        return deviations(self._space, fit.variances, fit.axes, fit.moments.mean)
 
     def _require_rows(self) -> tuple[Space, Moments]:
         if self._started is None:
