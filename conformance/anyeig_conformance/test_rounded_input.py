@@ -103,6 +103,7 @@ def test_what_is_plainly_negative_has_no_root(run, dtype, rng):
 def test_single_precision_is_inverted_in_double(target, rng, shape):
     x = rng.standard_normal(shape, np.float32)
     a = families.adjoint(x) @ x / shape[-2] + np.float32(1e-5) * np.eye(shape[-1], dtype=x.dtype)
+    a = np.tril(a) + families.adjoint(np.tril(a, -1))  # the reference reads one triangle
     for function, f in (anyeig.invsqrtm, lambda w: w**-0.5), (anyeig.logm, np.log):
         found = target.call(function, a)
         assert found.dtype == np.float32

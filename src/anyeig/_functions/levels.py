@@ -86,7 +86,9 @@ def _sensitivity(spectrum: Spectrum) -> tuple[Array, Array, Array]:
     rows = units * xp.sum(xp.abs(a) / units[..., None, :], axis=-1)
     weights = xp.abs(v) ** 2
     seen, growth = (xp.sum(x[..., None] * weights, axis=-2) for x in (rows, masses))
-    error = xp.abs(forms(xp, a, v) - w)
+    # A solve that errs in a value can err by as much in the length of its vector.
+    lengths = growth if b is None else forms(xp, zero_padding(xp, backend.detach(b), mask), v)
+    error = xp.abs(forms(xp, a, v) - w * lengths)
     return xp.maximum(seen, growth * xp.abs(w)), growth, zero_ghosts(xp, error, spectrum.real)
 
 
