@@ -219,7 +219,8 @@ def test_audit_finds_an_unfinished_cholesky_factor(dtype, rng):
     spectra = [[1, 2, 3, 4], [1e-4, 1, 1, 1], [-1e-3, 2, 3, 4], [-1, -2, 3, 4], [-1, -1, -1, -1]]
     b = np.concatenate([x * families.with_spectrum(rng, spectra, dtype) for x in (1e-12, 1, 1e12)])
     lower, info = zip(*(lapack.get_lapack_funcs("potrf", [x])(x, lower=1) for x in b), strict=True)
-    failed = np.isnan(audit.cholesky_factor(xp, b, np.array(lower))).all(axis=(-2, -1))
+    with np.errstate(invalid="ignore"):
+        failed = np.isnan(audit.cholesky_factor(xp, b, np.array(lower))).all(axis=(-2, -1))
     assert failed.tolist() == [i != 0 for i in info] == [False, False, True, True, True] * 3
 
 

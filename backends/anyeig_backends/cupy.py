@@ -1,7 +1,7 @@
 """The CuPy adapter. It has not run on a GPU."""
 
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import array_api_compat.cupy
@@ -13,9 +13,10 @@ from anyeig_backends import cuda
 from anyeig_backends.cuda import audit
 from anyeig_backends.generic import GenericBackend
 
-# array-api-compat writes these two with boolean indices, which wait for the device.
+# array-api-compat writes these two with boolean indices, which wait for the device. Unlike the
+# method, `cupy.clip` lacks the standard's keywords.
 xp: Any = types.ModuleType("anyeig_backends.cupy.xp")
-vars(xp).update(vars(array_api_compat.cupy), clip=cupy.clip, sign=cupy.sign)
+vars(xp).update(vars(array_api_compat.cupy), clip=cupy.ndarray.clip, sign=cupy.sign)
 
 
 def _suits_jacobi(count: int, n: int) -> bool:
@@ -25,6 +26,10 @@ def _suits_jacobi(count: int, n: int) -> bool:
     is an estimate, not a measurement; benchmarks/gpu_check.py times stacks on both sides.
     """
     return count > 1 and n <= min(16 * count, 256)
+
+
+def _stack(arrays: Sequence[Array]) -> Array:
+    return arrays[0][None] if len(arrays) == 1 else xp.stack(arrays)
 
 
 class CupyGpu(cuda.Gpu):
@@ -41,13 +46,9 @@ class CupyGpu(cuda.Gpu):
         # CuPy gives Jacobi any stack, and syevd any single matrix.
         with cupyx.errstate(linalg="ignore"):
             if _suits_jacobi(len(a), a.shape[-1]):
-                w, v = self.backend.library_eigh(a, vectors=vectors)
-            else:
-                ws, vs = zip(
-                    *(self.backend.library_eigh(x, vectors=vectors) for x in a), strict=True
-                )
-                w, v = xp.stack(ws), xp.stack(vs) if vectors else None
-        return audit.eigenvalues(xp, a, w), v
+                return self.backend.library_eigh(a, vectors=vectors)
+            w, v = zip(*(self.backend.library_eigh(x, vectors=vectors) for x in a), strict=True)
+        return _stack(w), _stack([x.T for x in v]).mT if vectors else None  # columns stay whole
 
     def contiguous(self, x: Array) -> Array:
         return cupy.ascontiguousarray(x)
@@ -61,7 +62,8 @@ class CupyGpu(cuda.Gpu):
 
 class CupyBackend(GenericBackend):
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
-        return _GPU.eigh(a, vectors=vectors)
+        w, v = _GPU.eigh(a, vectors=vectors)
+        return audit.eigenvalues(xp, a, w) if a.size else w, v
 
     def cholesky(self, b: Array) -> Array:
         with cupyx.errstate(linalg="ignore"):
@@ -70,6 +72,8 @@ class CupyBackend(GenericBackend):
     def invert_upper(self, u: Array) -> Array:
         from cupyx.scipy.linalg import solve_triangular  # importing it loads cuBLAS
 
+        if not u.size:  # CuPy would take an empty stack for one matrix
+            return u
         return solve_triangular(u, xp.broadcast_to(xp.eye(u.shape[-1], dtype=u.dtype), u.shape))
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:

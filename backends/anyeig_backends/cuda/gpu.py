@@ -75,6 +75,9 @@ class Gpu(abc.ABC):
 
     def eigh(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
         xp, n = self.backend.xp, a.shape[-1]
+        if 0 in a.shape:
+            w = xp.empty(a.shape[:-1], dtype=xp.real(a).dtype, device=a.device)
+            return w, xp.empty_like(a) if vectors else None
         if _suits_kernel(n):
             return _on_kernel(self, a, vectors, checks_symmetry=False)[:2]
         stack, length = xp.reshape(a, (-1, n, n)), self._chunk_length(n)

@@ -1,4 +1,4 @@
-"""The Dask adapter: a dense function stays lazy, and runs on NumPy, one task a chunk."""
+"""The Dask adapter: a dense function stays lazy, and runs as one task a chunk."""
 
 import functools
 import inspect
@@ -10,8 +10,7 @@ import array_api_compat.dask.array as xp
 import numpy as np
 
 from anyeig.extend import DECLARATIONS, Array, Backend, as_direction, batch_shape, sum_to_batch
-from anyeig_backends import cpu
-from anyeig_backends.dask.chunks import map_chunks
+from anyeig_backends.dask.chunks import gpu_chunk, map_chunks
 from anyeig_backends.generic import GenericBackend
 
 
@@ -22,7 +21,12 @@ class DaskBackend(GenericBackend):
         return _call(self, function, args, kwargs)
 
     def route(self, shape: tuple[int, ...], like: Array) -> tuple[str, str]:
-        route, reason = cpu.route((*like.chunksize[:-2], *shape[-2:]))
+        chunk = gpu_chunk(like)
+        if chunk is None:
+            from anyeig_backends.numpy import BACKEND as worker
+        else:
+            from anyeig_backends.cupy import BACKEND as worker
+        route, reason = worker.route((*like.chunksize[:-2], *shape[-2:]), chunk)
         return route, f"in each chunk, {reason}"
 
     def asarray(self, x: Array) -> Array:
@@ -49,7 +53,7 @@ def _call(
         batch = batches["b"] = batches["mask"] = batch_shape(**batches)
         arguments["b"] = backend.xp.broadcast_to(arguments["b"], (*batch, n, n))
         arguments["mask"] = backend.xp.broadcast_to(arguments["mask"], (*batch, n))
-    # A worker gets NumPy's arrays, and so takes that path.
+    # A worker gets the arrays of the chunks' library, and so takes that path.
     public = declared.public
     if not declared.cotangents:
         return map_chunks(public, arguments, batches, n, arguments.get(declared.pools) is not None)

@@ -1,4 +1,4 @@
-"""Map a NumPy function over the chunks of a batch, with one task for each."""
+"""Map a function over the chunks of a batch, NumPy's or CuPy's, with one task for each."""
 
 import dataclasses
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from array_api_compat import is_cupy_array
 
 from anyeig.extend import Array, LinAlgError, Metric, batch_shape
 from anyeig_backends.numpy import CONCURRENT_CALLS
@@ -32,7 +33,12 @@ def _map_arrays(f: Callable[[Any], Any], x: Any) -> Any:
         return {key: _map_arrays(f, value) for key, value in x.items()}
     if isinstance(x, tuple):
         return getattr(x, "_make", tuple)(_map_arrays(f, value) for value in x)
-    return f(x) if isinstance(x, da.Array | np.ndarray | _Slot) else x
+    return f(x) if isinstance(x, da.Array | np.ndarray | _Slot) or is_cupy_array(x) else x
+
+
+def gpu_chunk(*arrays: Array) -> Array | None:
+    """Return an empty array of CuPy if any of these has such chunks, for NumPy's `like`."""
+    return next((x._meta for x in arrays if is_cupy_array(x._meta)), None)
 
 
 def _take_arrays(x: Any, arrays: list[Array]) -> Any:
@@ -74,7 +80,8 @@ def map_chunks(
         labels += [axes[len(axes) - len(shape) :]] * (len(arrays) - len(labels))
 
     # One matrix of order 1 shows the form of the results, and any bad option, without computing.
-    samples = [np.ones((1,) * x.ndim, x.dtype) for x in arrays]
+    like = gpu_chunk(*arrays)
+    samples = [np.asarray(np.ones((1,) * x.ndim, x.dtype), like=like) for x in arrays]
     trial = _put_arrays(template, samples)
     if trial.get("on_error", "raise") == "raise":
         trial["on_error"] = "nan"
@@ -94,12 +101,12 @@ def map_chunks(
 
     nothing = np.empty((0,) * len(axes))
     places = da.map_blocks(_place, chunks=chunks, meta=nothing)
-    task = _Task(function, template, batches, chunks, pool)
+    task = _Task(function, template, batches, chunks, pool, like)
     solved = da.blockwise(task, axes, places, axes, *operands, meta=nothing, token="anyeig")
 
     def pick(position: int, sample: Array) -> Array:
         new = dict(zip(range(len(axes), sample.ndim), (*pool, n, n), strict=False))
-        meta = np.empty((0,) * sample.ndim, sample.dtype)
+        meta = np.empty((0,) * sample.ndim, sample.dtype, like=like)
         return da.blockwise(
             operator.getitem, (*axes, *new), solved, axes, position, None, new_axes=new, meta=meta
         )
@@ -135,11 +142,13 @@ class _Task:
     batches: dict[str, Shape]
     chunks: Chunks
     pool: Shape
+    like: Array | None  # lists become chunks of NumPy, which must join the others
 
     def __call__(self, place: Shape, *blocks: Any) -> tuple[Array, ...]:
         token = CONCURRENT_CALLS.set(math.prod(map(len, self.chunks)))
         try:
-            result = self.function(**_put_arrays(self.template, list(map(_unwrap, blocks))))
+            arrays = [np.asanyarray(_unwrap(x), like=self.like) for x in blocks]
+            result = self.function(**_put_arrays(self.template, arrays))
         except LinAlgError as error:
             raise self._relocate(error, place) from None
         finally:
@@ -161,4 +170,4 @@ def _unwrap(block: Any) -> Array:
     """Dask lists the blocks along each matrix axis, and there is just one."""
     while isinstance(block, list):
         (block,) = block
-    return np.asanyarray(block)
+    return block

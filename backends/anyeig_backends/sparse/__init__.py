@@ -45,12 +45,14 @@ def entries(x: Any) -> Any:
 
 
 def _chunked(x: Any) -> Operator:
-    """Leave a Dask matrix in its chunks: only narrow NumPy blocks travel."""
+    """Leave a Dask matrix in its chunks: only narrow blocks travel."""
+    from anyeig_backends.dask.chunks import gpu_chunk
+
     if x.ndim != 2 or x.shape[0] != x.shape[1]:
         raise ValueError(
             f"a Dask matrix must be square, unbatched and of known shape; got shape {x.shape}"
         )
-    n, like = x.shape[0], np.zeros((), dtype=x.dtype)
+    n, like = x.shape[0], np.zeros((), dtype=x.dtype, like=gpu_chunk(x))
     return Operator(lambda v: (x @ v).compute(), n, like=like, block_size=_CHUNKED_BLOCK_SIZE)
 
 
