@@ -13,7 +13,7 @@ from anyeig.online import StreamingPCA
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
 
 # The scatter matrix; a sketch from the side of the rows; and one from the side of the columns.
-SHAPES = {"exact": (1600, 90), "wide": (300, 600), "tall": (1100, 520)}
+SHAPES = {"exact": (1600, 90), "wide": (300, 600), "tall": (1140, 560)}
 shapes = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
@@ -101,6 +101,16 @@ def test_fewer_directions_than_components(shape, rank):
     expected = [x[:, 0].var(ddof=1), 0, 0]
     np.testing.assert_allclose(pca.explained_variance_, expected, rtol=1e-12, atol=1e-20)
     np.testing.assert_allclose(pca.components_ @ pca.components_.T, np.eye(3), atol=1e-12)
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, scipy.sparse.csr_array])
+def test_a_constant_column_of_a_long_batch_is_not_whitened(form):
+    x = mostly_zero((200_000, 3))
+    x[:, 1] = 1234.1
+    pca = fit([form(x)])
+    assert pca.mean_[1] == pytest.approx(1234.1, rel=2e-14)
+    np.testing.assert_allclose(pca.transform(x, whiten=True).std(axis=0, ddof=1), [1, 1, 0])
+    assert not pca.transform(x, whiten=True)[:, 2].any()
 
 
 def test_short_batches_of_both_kinds_wait_together():

@@ -9,7 +9,7 @@ from anyeig import LinAlgError, eigh
 from anyeig.online import StreamingPCA
 
 # Few columns keep the whole scatter matrix; many are sketched.
-EXACT, SKETCHED = 12, 540
+EXACT, SKETCHED = 12, 604
 widths = pytest.mark.parametrize("n", [EXACT, SKETCHED])
 
 
@@ -58,7 +58,7 @@ def test_matches_batch_pca(target, dtype, rng, n):
     assert target.numpy(pca.explained_variance_).dtype == np.finfo(dtype).dtype
 
 
-@pytest.mark.parametrize("batch", [1, 560])
+@pytest.mark.parametrize("batch", [1, 620])
 def test_batching_does_not_matter_at_low_rank(target, rng, batch):
     x = low_rank(rng, max(200, batch), SKETCHED)
     pca, whole = fit(target, x, 3, batch), fit(target, x, 3, len(x) // 2)

@@ -5,12 +5,12 @@ import math
 from typing import NamedTuple
 
 from anyeig._base.backend import Array
-from anyeig._base.matrix import adjoint, conj, diagonal, real
+from anyeig._base.matrix import adjoint, conj, diagonal, real, select
 from anyeig._base.random import generator
 from anyeig._krylov.bases import ritz_by_levels
 from anyeig._krylov.lanczos import KrylovSpace
 from anyeig._krylov.terms import Terms
-from anyeig.online._rows import Batch, Dense, Matrix, NeedsEntriesError, centred, column_sums
+from anyeig.online._rows import Batch, Dense, Matrix, NeedsEntriesError, centred, mean_row
 from anyeig.online._space import Space
 from anyeig.online._sparse import Sparse
 
@@ -100,7 +100,7 @@ def _fold(space: Space, old: Moments, rows: Batch, k: int, half_life: float | No
         ages = xp.arange(count - 1, -1, -1, device=space.device)
         weights = 0.5 ** (xp.astype(ages, real(xp, weights).dtype) / half_life) * weights
     added, squared = (_total_weight(count, half_life, power) for power in (1, 2))
-    weight, mean = old.weight + added, column_sums(rows, weights / added)
+    weight, mean = old.weight + added, mean_row(xp, rows, weights / added)
     shift, old_share = mean - old.mean, old.weight / weight
     # About this point, the scatter of the rows includes the term for the shift between the means.
     centre = mean - math.sqrt(old_share) * shift
@@ -189,6 +189,7 @@ def _compress(space: Space, sketch: Array, rows: Matrix, k: int, effort: Effort)
     if stack.shape[0] > stack.shape[1]:
         old_axes = space.orthonormalize(adjoint(xp, sketch))
         values, axes = _leading_pairs(space, stack.adjoint(), old_axes, k, effort)
+        values = select(xp, values > space.limits.smallest_normal, values)  # undo the floor
         return adjoint(xp, axes * xp.sqrt(_shrink(space, values, k)))
     old_rows = xp.eye(stack.shape[0], sketch.shape[0], dtype=space.dtype, device=space.device)
     values, mixtures = _leading_pairs(space, stack, old_rows, k, effort)

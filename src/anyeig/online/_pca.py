@@ -273,7 +273,7 @@ class StreamingPCA(Generic[ArrayT]):
 
     def _deviations(self) -> Array:
         fit = self._fit
-        return deviations(self._space, fit.variances, fit.axes, fit.moments.mean)
+        return deviations(self._space, fit.moments, fit.variances, fit.axes)
 
     def _require_rows(self) -> tuple[Space, Moments]:
         if self._started is None:

@@ -9,6 +9,9 @@ from anyeig.online._sparse import Sparse
 # A column is centred entry by entry if that shrinks its squares by more than this, since a
 # correction of low rank would cancel as much. Most of such a column is stored anyway.
 MAX_CANCELLATION = 16
+# Longer sums are split or corrected. In one run, a million equal terms lost 10⁴ eps, which gave a
+# constant column a variance.
+SUM_LENGTH = 1024
 
 
 class NeedsEntriesError(Exception):
@@ -95,8 +98,18 @@ def stored(rows: Batch) -> Array:
     return rows.values if isinstance(rows, Sparse) else rows
 
 
-def column_sums(rows: Batch, weights: Array) -> Array:
-    return rows.column_sums(weights) if isinstance(rows, Sparse) else weights @ rows
+def mean_row(xp: Any, rows: Batch, shares: Array) -> Array:
+    """Return the mean of the rows, with weights that add up to 1."""
+    runs = rows.shape[0] // SUM_LENGTH
+    if isinstance(rows, Sparse):
+        mean = rows.column_sums(shares)
+        return mean if runs < 2 else mean + centred(xp, rows, mean)[0].mixed(shares[:, None])[0, :]
+    if runs < 2:
+        return shares @ rows
+    end = runs * SUM_LENGTH
+    left = xp.reshape(shares[:end], (runs, 1, SUM_LENGTH))
+    sums = left @ xp.reshape(rows[:end, :], (runs, SUM_LENGTH, rows.shape[1]))
+    return xp.sum(sums, axis=(0, 1)) + shares[end:] @ rows[end:, :]
 
 
 def centred(xp: Any, rows: Batch, centre: Array, roots: Array = None) -> tuple[Matrix, Array]:

@@ -2,21 +2,23 @@
 
 from anyeig._base.backend import Array
 from anyeig._base.matrix import epsilon, select
+from anyeig.online._moments import Moments
 from anyeig.online._space import Space
 
-# A sum over many rows is rounded by up to about so many eps.
-SUM_ERROR = 64
+# In eps. On data of low rank with up to a million rows, the worst errors were 102 and 5.
+SUM_ERROR, SCATTER_ERROR = 256, 8
 
 
-def deviations(space: Space, variances: Array, axes: Array, mean: Array) -> Array:
+def deviations(space: Space, moments: Moments, variances: Array, axes: Array) -> Array:
     """Return the standard deviation along each row of `axes`, or 0 where rounding explains it.
 
     Each axis is judged by the columns that it mixes, so that their units do not matter.
     """
-    xp, eps = space.xp, SUM_ERROR * float(space.limits.eps)
-    shares, offsets, found = xp.abs(axes), xp.abs(mean), xp.sqrt(variances)
-    column_variances = variances @ shares**2
-    from_input = epsilon(xp, space.like) * xp.sqrt(shares**2 @ (offsets**2 + column_variances))
-    from_products = eps**0.5 * (shares @ xp.sqrt(column_variances))
-    from_sums = eps * (shares @ offsets + found[0])
-    return select(xp, found > from_input + from_products + from_sums, found)
+    xp, eps = space.xp, float(space.limits.eps)
+    shares, offsets, found = xp.abs(axes), xp.abs(moments.mean), xp.sqrt(variances)
+    spreads = xp.sqrt(variances @ shares**2)  # of the columns
+    noise = epsilon(xp, space.like) * xp.sqrt(shares**2 @ (offsets + spreads) ** 2)  # of the input
+    noise = noise + SUM_ERROR * eps * (shares @ offsets + found[0])
+    if moments.is_exact:  # squares resolve half as many decades as a sketch
+        noise = noise + (SCATTER_ERROR * eps) ** 0.5 * (shares @ spreads)
+    return select(xp, found > noise, found)
