@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import anyeig
+import anyeig.sklearn
 
 ROOT = Path(__file__).parents[1]
 # A fence with a title, such as "needs a GPU", is not run.
@@ -18,7 +19,8 @@ PAGES = [
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     if SNIPPET.search(page.read_text("utf-8"))
 ]
-PUBLIC = [getattr(m, name) for m in (anyeig, anyeig.online, anyeig.kalman) for name in m.__all__]
+MODULES = anyeig, anyeig.online, anyeig.kalman, anyeig.sklearn
+PUBLIC = [getattr(m, name) for m in MODULES for name in m.__all__]
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.stem)

@@ -87,7 +87,8 @@ class StreamingPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def fit(self, X: Any, y: object = None) -> Self:
         """Forget every earlier row, and take in those of `X`."""
-        vars(self).pop("stream_", None)
+        if self.__sklearn_is_fitted__():
+            del self.stream_
         return self.partial_fit(X)
 
     def partial_fit(self, X: Any, y: object = None) -> Self:
