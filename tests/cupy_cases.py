@@ -110,6 +110,13 @@ def test_a_sparse_matrix_is_checked():
         anyeig.partial_eigh(sparse.csr_matrix(host_sparse.tril(chain(300, "float64")[0])), 2)
 
 
+def test_sparse_rows_of_a_stream(rng):
+    x = rng.random((300, 700)) * (rng.random((300, 700)) < 0.01)
+    rows = sparse.csr_matrix(host_sparse.csr_matrix(x))
+    ours, reference = (anyeig.online.StreamingPCA(2).partial_fit(y).transform(y) for y in (rows, x))
+    np.testing.assert_allclose(ours.get(), reference, atol=1e-10)
+
+
 # Dask with CuPy's chunks
 
 

@@ -46,6 +46,12 @@ def _multiply(a, x, transa=False):
     return wrap(np.asfortranarray((_on_host(a).T if transa else _on_host(a)) @ values_of(x)))
 
 
+def _as_csr(name, make, *matrices):
+    tally.launch(name)
+    x = make(*map(_on_host, matrices)).tocsr().sorted_indices()
+    return _on_device("csr", x.shape, wrap(x.data), wrap(x.indices), wrap(x.indptr))
+
+
 class _TriangularSolver:
     def __init__(self, a, lower, transa):
         assert transa == "N"
@@ -63,6 +69,8 @@ REPLACEMENTS = {
     "coo2csc": lambda x: _compress("csc", x, x.col, x.row, x.shape[1]),
     "csr2coo": _expand,
     "csc2coo": _expand,
+    "csc2csrEx2": lambda x: _as_csr("csc2csr", sparse.csr_array, x),
+    "spgemm": lambda a, b: _as_csr("spgemm", sparse.csr_array.dot, a, b),
     "spmv": _multiply,
     "spmm": _multiply,
     "sparseToDense": lambda x: wrap(launched("sparseToDense", _on_host(x).toarray, "F")),
