@@ -70,6 +70,20 @@ def test_many_callers_get_the_bits_of_a_lone_caller():
             assert found == [alone] * 3
 
 
+def test_threads_share_no_iterator():
+    """Without the GIL, one that is shared can give a piece to two threads."""
+    iterators, taken, together = [], [], threading.Barrier(3)
+
+    def work(pieces):
+        iterators.append(pieces)
+        together.wait(HANG)
+        taken.extend(pieces)
+
+    threads.share(work, 1000, 1, 100.0, threads.Team(3))
+    assert len(set(iterators)) == 3
+    assert sorted(taken) == [(i, i + 1) for i in range(1000)]
+
+
 def solve_after_main():
     def solve():
         threading.main_thread().join()

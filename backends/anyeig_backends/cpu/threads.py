@@ -1,5 +1,6 @@
 """Spread a range of work over threads that survive a fork, and let Ctrl-C in."""
 
+import collections
 import ctypes
 import functools
 import os
@@ -121,19 +122,28 @@ class Team(NamedTuple):
 
 
 def share(work: Work, count: int, grain: int, seconds: float, team: Team) -> None:
-    """Call `work(pieces)` on several threads, which draw (start, stop) from one iterator.
+    """Call `work(pieces)` on several threads, which draw (start, stop) from one queue.
 
     The pieces cover range(count) in multiples of `grain`. `seconds` estimates the whole job.
     """
     piece = min(max(seconds / (team.size * _PIECES_PER_THREAD), _SHORTEST_PIECE), _LONGEST_PIECE)
     length = grain * max(1, round(count * piece / (seconds * grain)))
     starts = range(0, count, length)
-    spans = list(zip(starts, [*starts[1:], count], strict=False))
-    pieces, size = iter(spans), min(team.size, len(spans))
+    spans = collections.deque(zip(starts, [*starts[1:], count], strict=False))
+    size = min(team.size, len(spans))
+
+    def pieces() -> Iterator[tuple[int, int]]:
+        # Without the GIL a shared iterator can give one item twice, but a deque's pop is atomic.
+        while True:
+            try:
+                piece = spans.popleft()
+            except IndexError:
+                return
+            yield piece
 
     def task() -> None:
         try:
-            work(pieces)
+            work(pieces())
         finally:
             spans.clear()  # after an interrupt, the others stop with their current piece
 
