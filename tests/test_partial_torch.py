@@ -174,6 +174,14 @@ def test_graph_does_not_grow_with_the_iterations():
     assert tight[0] == loose[0]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CS")
+def test_a_sparse_matrix_ignores_the_default_device():
+    a = with_spectrum(SPECTRUM).to_sparse_coo()
+    with torch.device("meta"):
+        w = partial_eigh(a, 2, method="krylov").eigenvalues
+    assert w.tolist() == pytest.approx([4, 6])
+
+
 def test_autocast_and_half_precision():
     a = with_spectrum(SPECTRUM).float()
     with torch.autocast("cpu", dtype=torch.bfloat16):

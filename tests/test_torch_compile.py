@@ -84,6 +84,19 @@ def test_a_bad_matrix_gets_nan_at_any_batch_size():
         checks.close(w[1:], np.linalg.eigvalsh(a[1:]))
 
 
+def test_cuda_graphs_leave_out_the_operator():
+    anyeig.eigvalsh(torch.eye(2, device="meta"))  # defines it
+    assert torch.Tag.cudagraph_unsafe in torch.ops.anyeig.forward.default.tags
+
+
+def test_autocast_lowers_nothing():
+    a = C.float() @ C.float()
+    with torch.autocast("cpu", torch.bfloat16):
+        root, square = compiled(lambda a: (anyeig.sqrtm(a), a @ a), "eager")(a)
+    assert square.dtype == torch.bfloat16
+    torch.testing.assert_close(root @ root, a)
+
+
 @pytest.mark.skipif(shutil.which("g++") is None, reason="inductor needs a C++ compiler")
 def test_inductor():
     a, _ = tie()

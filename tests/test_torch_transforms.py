@@ -1,5 +1,7 @@
 """vmap, jacrev, jacfwd and their nestings, and autocast."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -128,3 +130,19 @@ def test_autocast_lowers_nothing(call, backward_inside):
         results.append(flat(x, a.grad, b.grad))
         assert x.dtype == torch.float32
     close(results[1], results[0], 1e-6)
+
+
+@pytest.mark.parametrize("devices", [["mps"], ["xpu"], ["cpu", "cuda"]])
+def test_autocast_is_off_for_every_device(devices, request):
+    for device in devices:  # the context manager refuses a device that is absent
+        torch.set_autocast_enabled(device, True)
+        request.addfinalizer(functools.partial(torch.set_autocast_enabled, device, False))
+    seen = []
+
+    def f(w):
+        seen.extend(map(torch.is_autocast_enabled, devices))
+        return w
+
+    anyeig.matrix_function(torch.eye(2), f)
+    assert set(seen) == {False}
+    assert all(map(torch.is_autocast_enabled, devices))

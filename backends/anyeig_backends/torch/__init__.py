@@ -12,7 +12,7 @@ from anyeig.extend import Array, Arrays, Rule
 from anyeig_backends import cpu
 from anyeig_backends.cuda.torch import TorchGpu
 from anyeig_backends.generic import GenericBackend
-from anyeig_backends.torch import autograd, facts, steps, threads
+from anyeig_backends.torch import autocast, autograd, facts, steps, threads
 from anyeig_backends.torch import namespace as xp
 
 
@@ -71,11 +71,7 @@ class TorchBackend(GenericBackend):
         return cpu.route(shape) if like.is_cpu else super().route(shape, like)
 
     def exact_arithmetic(self) -> contextlib.AbstractContextManager[Any]:
-        # Entering autocast costs microseconds, so do it only to turn it off.
-        on_cpu, on_cuda = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        if on_cpu or on_cuda:
-            return torch.autocast("cpu" if on_cpu else "cuda", enabled=False)
-        return contextlib.nullcontext()
+        return autocast.disabled()
 
     def asarray(self, x: Array) -> Array:
         if x.layout != torch.strided:

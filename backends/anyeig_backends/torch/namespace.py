@@ -1,5 +1,5 @@
-"""array-api-compat's torch namespace, with the functions replaced that vmap cannot batch, or
-that are slow."""
+"""array-api-compat's torch namespace, with the functions replaced that vmap cannot batch, that
+dynamo cannot trace, or that are slow."""
 
 import builtins
 from typing import Any
@@ -26,6 +26,15 @@ def broadcast_to(x: torch.Tensor, /, shape: tuple[int, ...]) -> torch.Tensor:
 def broadcast_arrays(*arrays: torch.Tensor) -> list[torch.Tensor]:
     shape = batch_shape(**{f"array {i}": x.shape for i, x in enumerate(arrays)})
     return [x.expand(shape) for x in arrays]
+
+
+def clip(x: torch.Tensor, /, min: Any = None, max: Any = None) -> torch.Tensor:
+    x = x if min is None else x.clamp(min=min)
+    return x if max is None else x.clamp(max=max)
+
+
+def cumulative_sum(x: torch.Tensor, /, *, axis: int = -1, **options: Any) -> torch.Tensor:
+    return compat.cumulative_sum(x, axis=axis, **options) if options else x.cumsum(axis)
 
 
 def sum(x: torch.Tensor, /, *, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:

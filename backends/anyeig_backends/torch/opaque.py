@@ -29,7 +29,11 @@ def _run(rule: str, inputs: Sequence[Array]) -> list[torch.Tensor]:
 
 
 _operator = torch.library.custom_op(
-    "anyeig::forward", _run, mutates_args=(), schema="(str rule, Tensor?[] inputs) -> Tensor[]"
+    "anyeig::forward",
+    _run,
+    mutates_args=(),
+    schema="(str rule, Tensor?[] inputs) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe,),  # it reads values on the host, which a replay would skip
 )
 _operator.register_fake(_run)  # the portable route gives the shapes
 
