@@ -63,7 +63,9 @@ def _gradient(solve, target, pullback, a, c, weights):
 
     def loss(a):
         w, v = solve(a)
-        matrix = (v * target.array(weights)[..., None, :]) @ target.xp.conj(v).mT
+        matrix = (v * target.array(weights)[..., None, :]) @ target.xp.matrix_transpose(
+            target.xp.conj(v)
+        )
         return autodiff.inner(target, c, matrix) + autodiff.inner(target, weights, w)
 
     return autodiff.gradients(target, loss, a)[0]

@@ -99,7 +99,7 @@ def test_matrix_functions_by_hand(target, rng, n, dtype, masked):
 
 def upper_projector(xp, a, b, mask):
     v = anyeig.eigh(a, b, mask=mask).eigenvectors[..., 1:]
-    return v @ xp.conj(v).mT
+    return v @ xp.matrix_transpose(xp.conj(v))
 
 
 def densities(xp, a, b, mask):

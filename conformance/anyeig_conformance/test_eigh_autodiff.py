@@ -14,7 +14,7 @@ def _needs_autodiff(target):
 
 
 def recompose(target, v, values):
-    return (v * values[..., None, :]) @ target.xp.conj(v).mT
+    return (v * values[..., None, :]) @ target.xp.matrix_transpose(target.xp.conj(v))
 
 
 def test_the_gradient_check_of_the_kit(target, dtype):
@@ -60,7 +60,9 @@ def test_through_a_dropped_null_space(target, double, rng):
 
     def curve(t):
         factor = target.array(x) + t * target.array(x_dot / 10)
-        w, v = with_metric(target.array(a), factor @ target.xp.conj(factor).mT, rcond=1e-8)
+        w, v = with_metric(
+            target.array(a), factor @ target.xp.matrix_transpose(target.xp.conj(factor)), rcond=1e-8
+        )
         return recompose(target, v[:, :3], target.xp.sin(w[:3]))[None]
 
     exact = references.differences(lambda t: target.call(curve, np.array([t])), 1e-2)

@@ -70,7 +70,7 @@ def test_mixed_dtypes_are_promoted(run, rng, first, second):
 
 def layouts(target, a):
     xp = target.xp
-    yield target.array(np.swapaxes(a, -1, -2)).mT
+    yield target.xp.matrix_transpose(target.array(np.swapaxes(a, -1, -2)))
     yield xp.flip(target.array(a[::-1, ::-1, ::-1]))
     yield target.array(np.repeat(np.repeat(a, 2, axis=0), 2, axis=-1))[::2, :, ::2]
     yield xp.conj(target.array(a.conj()))

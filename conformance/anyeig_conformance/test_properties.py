@@ -60,7 +60,7 @@ class Case(NamedTuple):
     def send(self, target, x):
         if x is None or not self.transposed:
             return target.array(x)
-        return target.array(np.swapaxes(x, -1, -2)).mT
+        return target.xp.matrix_transpose(target.array(np.swapaxes(x, -1, -2)))
 
 
 def cases(**fixed):

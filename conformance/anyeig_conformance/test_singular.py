@@ -164,7 +164,9 @@ def every_result(target, a, b):
     xp, metric = target.xp, anyeig.factorize(b, rcond=1e-5)
     w, v = anyeig.eigh(a, metric)
     density = anyeig.density_matrix(a, metric, n_electrons=3, kt=0.5).density
-    return xp.concat([xp.astype(w, v.dtype)[:, None], v.mT[:, :2], density], axis=1)
+    return xp.concat(
+        [xp.astype(w, v.dtype)[:, None], xp.matrix_transpose(v)[:, :2], density], axis=1
+    )
 
 
 @pytest.mark.parametrize("units", [[1, 1, 1, 1, 1], [1, 30, 1, 0.1, 1]], ids=["even", "uneven"])
@@ -183,7 +185,7 @@ def test_two_orders_against_the_forward_pass(target, double, rng, kind, units):
 
     def curve(t):
         a, q = autodiff.moved(target, t, points, directions)
-        q_h = target.xp.conj(q).mT
+        q_h = target.xp.matrix_transpose(target.xp.conj(q))
         return every_result(target, q_h @ a @ q, q_h @ target.array(b, double) @ q)
 
     autodiff.transforms(target)

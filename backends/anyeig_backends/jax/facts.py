@@ -1,12 +1,12 @@
 """What kind of JAX array is this, and is a transformation running?"""
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 
 from anyeig.extend import Array
+from anyeig_backends.jax.renamed import trace_state
 
 with jax.core.eval_context():
-    _UNTRANSFORMED = get_opaque_trace_state()
+    _UNTRANSFORMED = trace_state()
 
 
 def is_tracer(x: object) -> bool:
@@ -15,7 +15,7 @@ def is_tracer(x: object) -> bool:
 
 def is_transforming() -> bool:
     """Tell whether the caller is inside jit, vmap, grad or the like."""
-    return get_opaque_trace_state() != _UNTRANSFORMED
+    return trace_state() != _UNTRANSFORMED
 
 
 def is_staging() -> bool:

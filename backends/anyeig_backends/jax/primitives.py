@@ -29,7 +29,7 @@ from anyeig.extend import (
     unrecorded,
 )
 from anyeig_backends import cpu
-from anyeig_backends.jax import host
+from anyeig_backends.jax import host, renamed
 
 _LEAST_CALLBACK = 2000  # entries, below which a callback costs more than the kernels gain
 Slots = tuple[bool, ...]  # which entries of a tuple are arrays, and not None
@@ -75,7 +75,7 @@ def _output_specs(backend: Backend, kind: type, rule: Rule, inputs: Arrays, defa
 def _gathered(x: Array) -> Array:
     """Undo sharding over explicit mesh axes, whose types the rules do not propagate."""
     sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, _whole(sharding)) if any(sharding.spec) else x
+    return renamed.reshard(x, _whole(sharding)) if any(sharding.spec) else x
 
 
 def _whole(sharding: Any) -> Any:
@@ -86,12 +86,9 @@ def _vary_alike(arrays: Arrays) -> Arrays:
     """Under `shard_map`, mark all arrays as varying over each mesh axis over which any does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return arrays
-    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    own = list(map(renamed.varying_axes, arrays))
     union = frozenset().union(*own)
-    return tuple(
-        jax.lax.pcast(x, tuple(union - axes), to="varying")
-        for x, axes in zip(arrays, own, strict=True)
-    )
+    return tuple(renamed.vary(x, tuple(union - axes)) for x, axes in zip(arrays, own, strict=True))
 
 
 def _slots(arrays: Sequence[Array]) -> Slots:
