@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from anyeig import LinAlgError, Operator, partial_eigh
+from anyeig import LinAlgError, Operator, eigh, partial_eigh
 from anyeig.online import ExponentialWeights, PerturbedLeader, StreamingPCA
 from anyeig_conformance import effort
 from anyeig_conformance.families import with_spectrum
@@ -33,6 +33,46 @@ def test_jax_equals_numpy(jax, method):
     assert isinstance(found.eigenvectors, jax.Array)
     np.testing.assert_allclose(found.eigenvalues, [1, 2], atol=1e-12)
     np.testing.assert_allclose(found.eigenvectors, partial_eigh(QUICK, 2).eigenvectors, atol=1e-9)
+
+
+def chain(jax, n):
+    """Return the Laplacian of a path as a BCOO with repeats and padding, and its values."""
+    i = np.arange(n)
+    rows, columns = np.r_[i, i, i[1:], i[:-1], n, n], np.r_[i, i, i[:-1], i[1:], n, 0]
+    values = np.r_[np.ones(2 * n), -np.ones(2 * n - 2), 7, np.nan]
+    arrays = jax.numpy.asarray(values), jax.numpy.asarray(np.c_[rows, columns])
+    a = pytest.importorskip("jax.experimental.sparse").BCOO(arrays, shape=(n, n))
+    return a, 2 - 2 * np.cos(np.pi * (i + 1) / (n + 1))
+
+
+def test_bcoo(jax):
+    a, values = chain(jax, 300)
+    for options, wanted in (
+        ({"method": "dense"}, values[-2:]),
+        ({"which": "smallest"}, values[:2]),
+        ({"sigma": values[100:102].mean()}, values[100:102]),
+    ):
+        w, v, *_ = partial_eigh(a, 2, **options)
+        assert isinstance(v, jax.Array)
+        np.testing.assert_allclose(w, wanted, atol=1e-12)
+        np.testing.assert_allclose(np.asarray(a.todense()) @ np.asarray(v), v * w, atol=1e-9)
+    with pytest.raises(ValueError, match="two axes, both sparse"):
+        partial_eigh(type(a)((a.data[None], a.indices[None]), shape=(1, 300, 300)), 2)
+    with pytest.raises(TypeError, match="todense"):
+        eigh(a)
+
+
+@long_run
+def test_bcoo_gradients(jax):
+    a, _ = chain(jax, 300)
+
+    def loss(values, method):
+        given = type(a)((values, a.indices), shape=a.shape)
+        w, v, *_ = partial_eigh(given, 1, which="smallest", method=method)
+        return w.sum() + v[:100].sum()
+
+    found, expected = (jax.grad(loss)(a.data, method) for method in ("auto", "dense"))
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-8)
 
 
 @long_run

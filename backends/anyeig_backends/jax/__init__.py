@@ -80,6 +80,13 @@ class JaxBackend(GenericBackend):
         # By default a GPU multiplies float32 matrices in TensorFloat-32.
         return jax.default_matmul_precision("highest")
 
+    def asarray(self, x: Array) -> Array:
+        if hasattr(x, "todense"):
+            raise TypeError(
+                f"expected a dense array, got {type(x).__name__}. Call .todense() first."
+            )
+        return x
+
     def is_readable(self, x: Array) -> bool:
         return not facts.is_tracer(x) and not facts.is_staging()
 

@@ -34,6 +34,8 @@ def recognise(x: Any) -> Any:
     libraries = {kind.__module__.partition(".")[0] for kind in type(x).__mro__}
     if "torch" in libraries:
         return _sparse_module("torch").recognise(x)
+    if type(x).__module__.startswith("jax.experimental.sparse"):
+        return _sparse_module("jax").recognise(x)
     if libraries & {"scipy", "cupyx"}:
         return _sparse_module("cupy" if "cupyx" in libraries else "numpy").recognise(x)
     return _chunked(x) if "dask" in libraries else x
@@ -199,5 +201,5 @@ def _suits_kernel(backend: Backend, values: Array) -> TypeGuard[Host]:
 
 
 def _sparse_module(library: str) -> ModuleType:
-    name = "torch_sparse" if library == "torch" else "scipy_sparse"
+    name = f"{library}_sparse" if library in ("torch", "jax") else "scipy_sparse"
     return importlib.import_module(f"{__name__}.{name}")

@@ -203,10 +203,12 @@ def _assembled(backend: Backend, parts: Sequence[Coordinates]) -> Any:
 
 
 def _on_host(backend: Any, x: Array) -> NDArray:
-    return x.get() if backend.name == "cupy" else backend.to_numpy(x)
+    if backend.name == "cupy":
+        return x.get()
+    return np.asarray(x) if backend.name == "jax" else backend.to_numpy(x)
 
 
 def _through_host(backend: Any, solve: Solve) -> Solve:
     if backend.name == "numpy":
         return solve
-    return lambda x: backend.from_numpy(solve(backend.to_numpy(x))).to(x.device)
+    return lambda x: backend.xp.asarray(solve(_on_host(backend, x)), device=x.device)

@@ -5,13 +5,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anyeig._base.backend import Array, Backend, device, products
+from anyeig._base.backend import Array, Arrays, Backend, device, products
 from anyeig._base.errors import Cause
 from anyeig._base.matrix import epsilon, real
 from anyeig._base.random import generator
 from anyeig._dense.phase import fix_phase
 from anyeig._krylov.bases import NOT_DEFINITE, NOT_FINITE
 from anyeig._krylov.columns import draw, norms, safe_norms, unit
+from anyeig._krylov.operators import Coordinates
 from anyeig._krylov.terms import Terms
 from anyeig._partial.davidson import dominant_diagonal
 from anyeig._partial.implicit import ImplicitRule
@@ -21,7 +22,6 @@ from anyeig._partial.request import (
     PartialEighResult,
     Report,
     Request,
-    gather,
 )
 from anyeig._partial.searches import block_width, from_graded, search_graded, search_plainly
 from anyeig._partial.shift_invert import Inverse
@@ -46,13 +46,18 @@ def solve_iteratively(matrices: Matrices, request: Request, report: Report) -> P
     a, b, preconditioner = matrices.a, matrices.b, matrices.preconditioner
     if b and not (preconditioner or matrices.solve) and (masses := _lumped_masses(b)) is not None:
         return _solve_lumped(matrices, masses, request, report)
-    if matrices.solve or any(x and (x.sparse or x.operators) for x in (a, b, preconditioner)):
+    if matrices.solve or any(x and x.operators for x in (a, b, preconditioner)):
         return _solve_on_threads(matrices, request, report)
     # An adapter may have a faster way to run many small steps on plain arrays.
-    arrays = a.dense, b and b.dense, preconditioner and preconditioner.dense, matrices.v0
+    arrays = *_stored(a), *_stored(b), *_stored(preconditioner), matrices.v0
     return a.backend.offload(
-        _solve_arrays, *arrays, input_eps=matrices.input_eps, request=request, report=report
+        _solve_arrays, *arrays, n=a.n, input_eps=matrices.input_eps, request=request, report=report
     )
+
+
+def _stored(x: Terms | None) -> Arrays:
+    """Return the dense part, and the rows, columns and values of the sparse one."""
+    return x and x.dense, *(x.sparse[:3] if x and x.sparse else [None] * 3)
 
 
 def _lumped_masses(b: Terms) -> Array | None:
@@ -90,9 +95,19 @@ def _solve_lumped(
 
 
 def _solve_arrays(
-    backend: Backend, *arrays: Array, input_eps: float, request: Request, report: Report
+    backend: Backend, *arrays: Array, n: int, input_eps: float, request: Request, report: Report
 ) -> PartialEighResult:
-    return _solve_on_threads(gather(*arrays)._replace(input_eps=input_eps), request, report)
+    def terms(dense: Array, rows: Array, columns: Array, values: Array) -> Terms | None:
+        if (entries := values if dense is None else dense) is None:
+            return None
+        like = backend.xp.zeros((), dtype=entries.dtype, device=device(entries))
+        sparse = None if values is None else Coordinates(rows, columns, values, (n, n))
+        return Terms(backend, n, like, dense, sparse)
+
+    a, b, preconditioner = (terms(*arrays[i : i + 4]) for i in (0, 4, 8))
+    assert a is not None
+    matrices = Matrices(a, b, preconditioner, arrays[-1], (), input_eps)
+    return _solve_on_threads(matrices, request, report)
 
 
 def _solve_on_threads(matrices: Matrices, request: Request, report: Report) -> PartialEighResult:

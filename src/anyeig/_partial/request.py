@@ -22,6 +22,10 @@ class _Sparse(Protocol):
     def tocoo(self) -> Any: ...
 
 
+class _JaxSparse(Protocol):
+    def todense(self) -> Any: ...
+
+
 class _Chunked(Protocol):
     def rechunk(self) -> Any: ...
 
@@ -31,7 +35,7 @@ class _Multiplier(Protocol):
 
 
 # These have a shape, as arrays do, but their results are not of their own type.
-NotDense: TypeAlias = Operator | _Sparse | _Chunked | _Multiplier
+NotDense: TypeAlias = Operator | _Sparse | _JaxSparse | _Chunked | _Multiplier
 
 
 class PartialEighResult(NamedTuple, Generic[ArrayT]):

@@ -63,8 +63,8 @@ def partial_eigh(
     Parameters
     ----------
     a : matrix, or list of matrices
-        Hermitian: a dense array of shape (..., n, n), a SciPy, torch or CuPy sparse matrix, a
-        SciPy `LinearOperator` or an `Operator`. A list of these means their sum.
+        Hermitian: a dense array of shape (..., n, n), a SciPy, torch, JAX or CuPy sparse matrix,
+        a SciPy `LinearOperator` or an `Operator`. A list of these means their sum.
     k : int
         The number of pairs, from 1 to n. A repeated eigenvalue counts as often as it occurs.
     b : matrix, or list of matrices, optional
