@@ -15,10 +15,10 @@ def deviations(space: Space, moments: Moments, variances: Array, axes: Array) ->
     Each axis is judged by the columns that it mixes, so that their units do not matter.
     """
     xp, eps = space.xp, float(space.limits.eps)
-    shares, offsets, found = xp.abs(axes), xp.abs(moments.mean), xp.sqrt(variances)
+    shares, found = xp.abs(axes), xp.sqrt(variances)
     spreads = xp.sqrt(variances @ shares**2)  # of the columns
-    noise = epsilon(xp, space.like) * xp.sqrt(shares**2 @ (offsets + spreads) ** 2)  # of the input
-    noise = noise + SUM_ERROR * eps * (shares @ offsets + found[0])
+    sizes = xp.sqrt(shares**2 @ (xp.abs(moments.mean) + spreads) ** 2)
+    noise = epsilon(xp, space.like) * sizes + SUM_ERROR * eps * (sizes + found[0])
     if moments.is_exact:  # squares resolve half as many decades as a sketch
         noise = noise + (SCATTER_ERROR * eps) ** 0.5 * (shares @ spreads)
     return select(xp, found > noise, found)
