@@ -12,6 +12,7 @@ from scipy import sparse as host_sparse
 from test_dask import CALLS, definite, leaves
 
 import anyeig
+from anyeig_backends import cuda
 from anyeig_backends.cupy import BACKEND
 from anyeig_conformance import checks, families
 
@@ -60,6 +61,71 @@ def test_the_primitives_take_an_empty_batch(shape):
     w, v = BACKEND.eigh(a, vectors=True)
     assert (w.shape, v.shape) == (shape[:-1], shape)
     assert BACKEND.invert_upper(BACKEND.cholesky(a)).shape == shape
+
+
+# Launches and reads
+
+
+@pytest.fixture
+def use_kernel():
+    former = cuda.use_kernel(False)
+    yield cuda.use_kernel
+    cuda.use_kernel(former)
+
+
+def pencil(rng, shape, dtype):
+    return families.hermitian(rng, shape, dtype), families.metric(rng, shape, dtype)
+
+
+def count(function, *arrays, **options):
+    """Return the launches and the reads of a call, after comparing its results with NumPy's."""
+    expected = function(*arrays, **options)
+    arrays = [cupy.asarray(x) for x in arrays]
+    options = {k: cupy.asarray(x) if type(x) is np.ndarray else x for k, x in options.items()}
+    with tally.counting() as seen:
+        found = function(*arrays, **options)
+    for x, y in zip(found, expected, strict=True):
+        np.testing.assert_allclose(x.get(), y, rtol=0, atol=1e4 * np.finfo(y.dtype).eps)
+    return len(seen.launches), len(seen.reads)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(8,), (20, 8), (4, 5, 40)], ids=str)
+@pytest.mark.parametrize(("operands", "most"), [(1, 40), (2, 80)])
+def test_a_solve_makes_few_launches_and_one_read(use_kernel, dtype, shape, operands, most, rng):
+    launches, reads = count(anyeig.eigh, *pencil(rng, shape, dtype)[:operands], on_error="nan")
+    assert launches <= most
+    assert reads == 1
+
+
+@each_dtype
+@pytest.mark.parametrize("kt", [0.0, 1e-4, 0.05, 1.0])
+@pytest.mark.parametrize("target", [{"n_electrons": 6}, {"n_electrons": 5}, {"fermi_level": 0.1}])
+def test_a_density_matrix_makes_few_launches(use_kernel, dtype, kt, target, rng):
+    h, s = pencil(rng, (20, 8), dtype)
+    launches, reads = count(anyeig.density_matrix, h, s, kt=kt, on_error="nan", **target)
+    assert launches <= (210 if kt and "complex" in dtype else 200)  # conjugates are copies
+    assert reads == 3
+
+
+def test_only_a_doubtful_matrix_is_solved_again(use_kernel, monkeypatch, rng):
+    a, b = pencil(rng, (4, 5, 8), "float64")
+    a[1, 2] *= 1e-100
+    sizes, solve = [], cupy.linalg.eigh
+    monkeypatch.setattr(cupy.linalg, "eigh", lambda x: sizes.append(x.size // 64) or solve(x))
+    w, v = anyeig.eigh(cupy.asarray(a), cupy.asarray(b))
+    checks.check_eigenpairs(a, w.get(), v.get(), b)
+    assert sizes == [20, 1]
+
+
+@pytest.mark.parametrize("b_shape", [None, (8,), (20, 8)], ids=str)
+@pytest.mark.parametrize("mask_shape", [None, (8,), (20, 8)], ids=str)
+def test_the_kernel_is_one_launch_and_no_read(use_kernel, b_shape, mask_shape, rng):
+    use_kernel()
+    arrays = [families.hermitian(rng, (20, 8))]
+    arrays += [families.metric(rng, b_shape)] if b_shape else []
+    mask = mask_shape and rng.random(mask_shape) < 0.7
+    assert count(anyeig.eigh, *arrays, mask=mask, on_error="nan") == (1, 0)
 
 
 # Sparse matrices

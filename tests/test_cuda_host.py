@@ -1,6 +1,7 @@
 """The CUDA kernel's arithmetic and the routes around it, on the CPU. See cuda_host.py."""
 
 import importlib
+import itertools
 import shutil
 import sys
 
@@ -81,6 +82,47 @@ def test_padding(kernel, dtype, rng):
     mask = rng.random(a.shape[:-1]) < 0.7
     w, v = anyeig.eigh(families.pad(a, mask, np.nan), mask=mask)
     checks.check_padded(families.pad(a, mask), mask, w, v)
+
+
+@pytest.mark.parametrize(("n", "dtype"), VARIANTS, ids=str)
+def test_b_and_a_mask_need_one_launch(kernel, n, dtype, rng):
+    a, b = families.separated(rng, (7, n), dtype), families.metric(rng, (7, n), dtype)
+    mask = rng.random((7, n)) < np.linspace(0, 1, 7)[:, None]
+    kernel.seed = 12345
+    w, v = anyeig.eigh(*(families.pad(x, mask, np.nan) for x in (a, b)), mask=mask, on_error="nan")
+    assert (len(kernel.launches), kernel.chunks) == (1, [])
+    checks.check_padded(families.pad(a, mask), mask, w, v, families.pad(b, mask))
+
+
+@each_dtype
+@pytest.mark.parametrize("scheme", [None, "chol", "lowd"])
+def test_status_with_b_matches_the_portable_solve(kernel, dtype, scheme, rng):
+    a, b = families.hermitian(rng, (8,), dtype), families.metric(rng, (8,), dtype)
+    eps, largest, nudge = np.finfo(dtype).eps, np.finfo(dtype).max, np.eye(8, k=7)
+    grades = np.outer(*[np.geomspace(1, eps, 8)] * 2)
+    steep = (families.with_spectrum(rng, [x, *[1] * 7], dtype) for x in (-1, eps / 9, eps**0.7))
+    lefts = [a, np.tril(a), np.where(nudge, np.nan, a), a * grades, a * (largest / 9), 0 * a]
+    rights = [b, np.tril(b), np.where(nudge, np.inf, b), b * grades, b / 99, 0 * b, *steep]
+    a, b = (np.array(x, dtype) for x in zip(*itertools.product(lefts, rights), strict=True))
+    options = {"vectors": True, "tolerance": 1e-3, "triangular": scheme != "lowd"}
+    with np.errstate(all="ignore"):
+        basis = scheme and portable.SCHEMES[scheme](GenericBackend(xp), b, None, 1e-3)[0]
+        expected = portable.solve(GenericBackend(xp), a, b, basis, None, **options)[2]
+    w, v, status = kernel.accelerate(portable.solve, a, b, basis, None, after="nothing", **options)
+    assert status.tolist() == expected.tolist()
+    assert len(set(status)) >= (5 if scheme else 8)
+    for x in w, v:
+        assert np.isnan(x[status != Status.OK]).all()
+        assert np.isfinite(x[status == Status.OK]).all()
+
+
+def test_the_rule_judges_an_asymmetric_b_that_the_kernel_flags(kernel, rng):
+    a, b = families.hermitian(rng, (3, 8), np.float32), families.metric(rng, (3, 8), np.float32)
+    b[1] *= 1 + 0.01 * rng.standard_normal((8, 8), np.float32)
+    checks.check_eigenpairs(a, *anyeig.eigh(a, b), families.hermitian_part(b))
+    b[2] = np.tril(b[2])
+    with pytest.raises(anyeig.LinAlgError, match=r"b\[2\] is not symmetric"):
+        anyeig.eigh(a, b)
 
 
 @each_dtype

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anyeig
-from anyeig_conformance import families
+from anyeig_conformance import checks, families
 
 torch = pytest.importorskip("torch")
 
@@ -51,6 +51,21 @@ def test_a_solve_and_its_gradient_do_not_wait(dtype, scheme, b_shape, padded):
         (w.sum() + v.real.sum()).backward()
     assert not waits.seen
     assert a.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+@pytest.mark.parametrize("kt", [0.0, 0.1])
+def test_the_screened_routes_take_tensors(dtype, kt):
+    rng = np.random.default_rng(0)
+    h, s = families.separated(rng, (3, 6), dtype), families.metric(rng, (3, 6), dtype)
+    h[1] *= 1e12  # it is solved again
+    mask, options = np.arange(6) != 1, {"n_electrons": 4, "kt": kt}
+    *tensors, rows = map(torch.tensor, (h, s, mask))
+    for function, more in (anyeig.eigh, {}), (anyeig.density_matrix, options):
+        found, expected = function(*tensors, mask=rows, **more), function(h, s, mask=mask, **more)
+        for x, y in zip(found, expected, strict=True):
+            for i in range(3):
+                checks.close(x[i].numpy(), y[i], 1e3 * checks.epsilon(y))
 
 
 def test_raising_reads_only_the_status():

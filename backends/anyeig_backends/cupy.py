@@ -74,7 +74,9 @@ class CupyBackend(GenericBackend):
 
         if not u.size:  # CuPy would take an empty stack for one matrix
             return u
-        return solve_triangular(u, xp.broadcast_to(xp.eye(u.shape[-1], dtype=u.dtype), u.shape))
+        identities = cupy.zeros(u.shape, u.dtype)
+        identities.diagonal(0, -2, -1).fill(1)
+        return solve_triangular(u, identities.mT, overwrite_b=True)  # in the order of cuBLAS
 
     def accelerate(self, primitive: Callable[..., Any], *arrays: Array, **options: Any) -> Any:
         return _GPU.accelerate(primitive, *arrays, **options)

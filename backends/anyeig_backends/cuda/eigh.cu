@@ -1,6 +1,6 @@
-// The standard eigenproblem for a stack of small matrices: checks, scaling, Householder reduction,
-// implicit QL, order and phase, in one launch. It is held equal to `anyeig._dense.solve.solve`.
-// A graded matrix is made diagonal beforehand, by Jacobi's method.
+// A stack of small eigenproblems in one launch: checks, reduction by b, scaling, Householder
+// reduction, implicit QL, order and phase. It is held equal to `anyeig._dense.solve.solve`.
+// A graded matrix without b is made diagonal beforehand, by Jacobi's method.
 //
 // A block is one warp, which divides into teams. Each team keeps one matrix in shared memory, and
 // each member owns some of its rows or columns. Every barrier is reached by the whole warp, and no
@@ -40,12 +40,14 @@ __device__ inline Real real(Scalar x) { return x.re; }
 __device__ inline Real imag(Scalar x) { return x.im; }
 __device__ inline Scalar conj(Scalar x) { return {x.re, -x.im}; }
 __device__ inline Real abs_squared(Scalar x) { return x.re * x.re + x.im * x.im; }
+__device__ inline Real modulus(Scalar x) { return hypot(x.re, x.im); }
 #else
 using Scalar = Real;
 __device__ inline Real real(Scalar x) { return x; }
 __device__ inline Real imag(Scalar) { return 0; }
 __device__ inline Scalar conj(Scalar x) { return x; }
 __device__ inline Real abs_squared(Scalar x) { return x * x; }
+__device__ inline Real modulus(Scalar x) { return fabs(x); }
 #endif
 
 // Teams
@@ -80,13 +82,45 @@ __device__ inline Real largest(Line<Real> x) {
 
 // Steps. Each ends with a barrier, so the next may read what any member wrote.
 
-// Copy a matrix. Return whether it is finite, and leave the size of each column in `sizes`.
-__device__ inline bool load(const Scalar* source, Grid a, Line<Real> sizes) {
+// Real rows come first. No step mixes the rows of zeros that follow, so these become the ghosts.
+struct Layout {
+    Line<unsigned char> places;  // of each row, in the caller's matrix
+    int order;                   // the number of real rows
+
+    __device__ Scalar entry(const Scalar* source, int i, int j) const {
+        return i < order && j < order ? source[places[i] * N + places[j]] : Scalar(0);
+    }
+};
+
+__device__ inline Layout lay_out(const bool* mask, Line<unsigned char> places) {
+    int order = 0;
+    for (int i = 0; i < N; ++i) order += !mask || mask[i];
+    for (int i = 0, rows = 0, ghosts = order; member() == 0 && i < N; ++i) {
+        places[!mask || mask[i] ? rows++ : ghosts++] = i;
+    }
+    __syncwarp();
+    return {places, order};
+}
+
+// Copy a matrix, or its Hermitian part.
+__device__ inline void load(const Scalar* source, Layout layout, bool hermitian, Grid a) {
+    FOR_OWN(j, N) {
+        for (int i = 0; i < N; ++i) {
+            const Scalar x = layout.entry(source, i, j);
+            const Scalar mirror = hermitian ? conj(layout.entry(source, j, i)) : x;
+            a[i][j] = x + (mirror * Real(0.5) - x * Real(0.5));
+        }
+    }
+    __syncwarp();
+}
+
+// Return whether a matrix is finite, and leave the size of each column in `sizes`.
+__device__ inline bool measure_columns(Grid a, Line<Real> sizes) {
     bool finite = true;
     FOR_OWN(j, N) {
         Real size = 0;
         for (int i = 0; i < N; ++i) {
-            const Scalar x = a[i][j] = source[i * N + j];
+            const Scalar x = a[i][j];
             size = fmax(size, fmax(fabs(real(x)), fabs(imag(x))));
             finite &= isfinite(real(x)) && isfinite(imag(x));
         }
@@ -141,14 +175,126 @@ __device__ inline bool symmetrize(Grid a, Line<Real> rows, int exponent) {
     return any_in_team(asymmetric);
 }
 
+struct Verdict {
+    bool finite, asymmetric;
+    int exponent;
+};
+
+// Check a matrix, and leave its Hermitian part at the working size, with its `measure_rows`.
+__device__ inline Verdict clean(Grid a, Line<Real> rows) {
+    const bool finite = measure_columns(a, rows);
+    const int exponent = normalize(a, rows, finite);
+    measure_rows(a, rows);
+    return {finite, symmetrize(a, rows, exponent), exponent};
+}
+
+// Write W, the inverse of U in b = U^H U, to global memory, since shared memory has no room for it.
+// Return whether every pivot is positive.
+__device__ inline bool factorize(Grid b, int order, Line<Real> roots, Scalar* w) {
+    bool definite = true;
+    for (int k = 0; k < N; ++k) {
+        Real pivot = k < order ? real(b[k][k]) : 1;
+        for (int i = 0; i < k; ++i) pivot -= abs_squared(b[i][k]);
+        definite &= pivot > 0;
+        const Real inverse = 1 / sqrt(pivot);
+        FOR_OWN(j, N) {
+            if (j == k) roots[k] = inverse;
+            if (j <= k) continue;
+            Scalar sum = b[k][j];
+            for (int i = 0; i < k; ++i) sum = sum - conj(b[i][k]) * b[i][j];
+            b[k][j] = sum * inverse;
+        }
+        __syncwarp();
+    }
+    FOR_OWN(j, N) {
+        for (int i = N - 1; i >= 0; --i) {
+            Scalar sum = Scalar(i == j);
+            for (int k = i + 1; k <= j; ++k) sum = sum - b[i][k] * w[k * N + j];
+            w[i * N + j] = sum * roots[i];
+        }
+    }
+    __syncwarp();
+    return definite;
+}
+
+// Tell whether some max(weights[i], least) (b^-1)[i][i] is not below a limit.
+__device__ inline bool exceeds(const Scalar* w, Line<Real> weights, Real least, Real limit) {
+    bool found = false;
+    FOR_OWN(i, N) {
+        const Real root = weights[i] > 0 ? sqrt(fmax(weights[i], least)) : 0;
+        Real condition = 0;
+        for (int j = 0; j < N; ++j) condition += abs_squared(w[i * N + j] * root);
+        found |= !(condition < limit);
+    }
+    return any_in_team(found);
+}
+
+// Replace A by A W.
+__device__ inline void multiply_right(Grid a, const Scalar* w, Line<Scalar> y) {
+    for (int i = 0; i < N; ++i) {
+        FOR_OWN(j, N) {
+            Scalar sum = 0;
+            for (int k = 0; k < N; ++k) sum = sum + a[i][k] * w[k * N + j];
+            y[j] = sum;
+        }
+        __syncwarp();
+        FOR_OWN(j, N) a[i][j] = y[j];
+        __syncwarp();
+    }
+}
+
+// Replace A by W A, or by W^H A.
+__device__ inline void multiply_left(const Scalar* w, bool adjoint, Grid a, Line<Scalar> y) {
+    for (int j = 0; j < N; ++j) {
+        FOR_OWN(i, N) {
+            Scalar sum = 0;
+            for (int k = 0; k < N; ++k) {
+                sum = sum + (adjoint ? conj(w[k * N + i]) : w[i * N + k]) * a[k][j];
+            }
+            y[i] = sum;
+        }
+        __syncwarp();
+        FOR_OWN(i, N) a[i][j] = y[i];
+        __syncwarp();
+    }
+}
+
+__device__ inline bool is_small_row(Real diagonal, Real row, Real size, Real& scale) {
+    scale = fmax(diagonal, row * (row / size));
+    return row > 0 && scale < size / Real(LIMIT_GRADING);
+}
+
+// Count the small rows of `anyeig._dense.grading`, in units that give b a unit diagonal.
+__device__ inline int count_small_rows(Grid a, Line<Real> weights, Line<Real> rows) {
+    const auto unit = [&](int i) { return weights[i] > 0 ? 1 / sqrt(weights[i]) : Real(1); };
+    const auto scaled = [&](int i, int j) { return modulus(a[i][j]) * unit(i) * unit(j); };
+    FOR_OWN(i, N) {
+        rows[i] = 0;
+        for (int j = 0; j < N; ++j) rows[i] = fmax(rows[i], scaled(i, j));
+    }
+    __syncwarp();
+    int count = 0;
+    Real size = largest(rows), scale;
+    for (int i = 0; i < N; ++i) count += is_small_row(scaled(i, i), rows[i], size, scale);
+    __syncwarp();
+    return count;
+}
+
+// Apply the core's `is_graded` to a spectrum of this radius.
+__device__ inline bool loses_values(Line<Real> d, int order, Real radius, int small_rows) {
+    int zeros = 0, small = 0;
+    for (int i = 0; i < order; ++i) {
+        zeros += fabs(d[i]) < Real(ZERO_IN_EPS * EPSILON) * radius;
+        small += fabs(d[i]) < radius / Real(LIMIT_SPREAD);
+    }
+    return small > 0 && small_rows > 0 && !(zeros > 2 * small_rows && small == zeros);
+}
+
 // Find the row scales of `anyeig._dense.grading`, and return whether the matrix is graded.
 __device__ inline bool measure_grading(Grid a, Line<Real> rows, Line<Real> scales) {
     const Real size = largest(rows);
     bool graded = false;
-    FOR_OWN(i, N) {
-        scales[i] = fmax(fabs(real(a[i][i])), rows[i] * (rows[i] / size));
-        graded |= rows[i] > 0 && scales[i] < size / Real(LIMIT_GRADING);
-    }
+    FOR_OWN(i, N) graded |= is_small_row(fabs(real(a[i][i])), rows[i], size, scales[i]);
     __syncwarp();
     return any_in_team(graded);
 }
@@ -358,81 +504,148 @@ __device__ inline bool diagonalize(
     return span.lo == span.hi;
 }
 
-// Return the place of d[j] in ascending order.
-__device__ inline int rank_of(Line<Real> d, int j) {
+// Return the place of d[j] in ascending order. A ghost keeps its own.
+__device__ inline int rank_of(Line<Real> d, int order, int j) {
     int rank = 0;
-    for (int i = 0; i < N; ++i) rank += d[i] < d[j] || (d[i] == d[j] && i < j);
-    return rank;
+    for (int i = 0; i < order; ++i) rank += d[i] < d[j] || (d[i] == d[j] && i < j);
+    return j < order ? rank : j;
 }
 
 // Write column j under the rule of `anyeig._dense.phase`, times `poison`.
-__device__ inline void store_vector(Grid z, int j, Real poison, Scalar* column) {
+__device__ inline void store_vector(Grid z, Layout layout, int j, Real poison, Scalar* column) {
     Real tied = 0;
-    for (int i = 0; i < N; ++i) tied = fmax(tied, abs_squared(z[i][j]));
-    tied *= Real(TIE_RATIO * TIE_RATIO);
+    for (int i = 0; i < N; ++i) tied = fmax(tied, modulus(z[i][j]));
+    tied *= Real(TIE_RATIO);
     int pivot = 0;
-    while (pivot < N - 1 && abs_squared(z[pivot][j]) < tied) ++pivot;
-    const Real height = sqrt(abs_squared(z[pivot][j])) * poison;
+    while (pivot < N - 1 && modulus(z[pivot][j]) < tied) ++pivot;
+    const Real height = modulus(z[pivot][j]) * poison;
     const Scalar phase = IS_COMPLEX ? conj(z[pivot][j]) * (1 / height)
                                     : Scalar(copysign(Real(1), real(z[pivot][j])) * poison);
-    for (int i = 0; i < N; ++i) column[i * N] = i == pivot ? Scalar(height) : z[i][j] * phase;
+    for (int i = 0; i < N; ++i) {
+        column[layout.places[i] * N] = i == pivot ? Scalar(height) : z[i][j] * phase;
+    }
 }
 
-// `kernel.CudaJob` has the same fields.
+// `kernel.CudaJob` has the same fields. The arrays are contiguous.
 struct CudaJob {
-    const Scalar* a;
+    const Scalar *a, *b, *basis;  // the last two may be null; `basis` is an inverse factor of b
+    const bool* mask;             // or null
+    Scalar* factors;              // with b, room for a matrix for each team
     Real* w;
     Scalar* v;  // null if only values are wanted
     signed char* status;
+    long long a_step, b_step, basis_step, mask_step;  // 0 for an operand that all problems share
     long long count;
-    bool checks_symmetry;
+    bool checks_symmetry, triangular, keeps_inexact;
 };
+
+__device__ inline int worse(int status, bool failed, int other) {
+    return failed && other > status ? other : status;
+}
+
+// What the reduction by b leaves for judging the spectrum.
+struct Pencil {
+    int status, small_rows;
+    Real a_size, b_size;
+};
+
+// Write the inverse factor of b to `w`, and leave W^H A W in `c`.
+__device__ inline Pencil reduce(
+    const CudaJob& job, long long index, Layout layout, Scalar* w, Grid c,
+    Line<Real> rows, Line<Real> weights, Line<Scalar> y
+) {
+    const Scalar *a = job.a + index * job.a_step, *b = job.b + index * job.b_step;
+    int status = STATUS_OK;
+    FOR_OWN(i, N) weights[i] = real(layout.entry(b, i, i));
+    if (job.basis) {
+        FOR_OWN(j, N) {
+            for (int i = 0; i < N; ++i) {
+                const Scalar ghost = Scalar(i == j && i >= layout.order);
+                w[i * N + j] = layout.entry(job.basis + index * job.basis_step, i, j) + ghost;
+            }
+        }
+    } else {
+        load(b, layout, false, c);
+        const Verdict verdict = clean(c, rows);
+        status = worse(status, !verdict.finite, STATUS_B_NOT_FINITE);
+        status = worse(status, verdict.asymmetric && job.checks_symmetry, STATUS_B_NOT_HERMITIAN);
+        load(b, layout, true, c);  // at the working size, a graded b could underflow
+        status = worse(status, !factorize(c, layout.order, rows, w), STATUS_B_NOT_DEFINITE);
+        status = worse(status, exceeds(w, weights, 0, LIMIT_SINGULAR), STATUS_B_NOT_DEFINITE);
+    }
+    load(a, layout, false, c);
+    const Verdict verdict = clean(c, rows);
+    status = worse(status, !verdict.finite, STATUS_A_NOT_FINITE);
+    status = worse(status, verdict.asymmetric && job.checks_symmetry, STATUS_A_NOT_HERMITIAN);
+    const Real a_size = ldexp(largest(rows), -verdict.exponent), b_size = largest(weights);
+    // Cholesky's factor does not mind the scale of each row; Lowdin's does.
+    const bool grows = exceeds(w, weights, job.triangular ? 0 : b_size, LIMIT_GROWTH);
+
+    load(a, layout, true, c);
+    const int small_rows = count_small_rows(c, weights, rows);
+    multiply_left(w, true, c, y);
+    multiply_right(c, w, y);
+    return {worse(status, grows, STATUS_ILL_CONDITIONED), small_rows, a_size, b_size};
+}
 
 extern "C" __global__ void __launch_bounds__(32) solve(CudaJob job) {
     __shared__ Scalar matrices[N * PITCH * TEAMS], scalars[2][N * TEAMS];
     __shared__ Real reals[4][N * TEAMS];
     __shared__ Span spans[TEAMS];
+    __shared__ unsigned char places[N * TEAMS];
     const Grid a = {matrices + team()};
     const Line<Scalar> tau = {scalars[0] + team()}, y = {scalars[1] + team()};
     const Line<Real> d = {reals[0] + team()}, e = {reals[1] + team()};
     const Line<Real> cosines = {reals[2] + team()}, sines = {reals[3] + team()};
 
     // Teams past the end repeat the last matrix, because the barriers need them.
-    const long long index = (long long)blockIdx.x * TEAMS + team();
-    const bool finite = load(job.a + (index < job.count ? index : job.count - 1) * N * N, a, d);
-    const int exponent = normalize(a, d, finite);
-    measure_rows(a, d);
-    const bool asymmetric = symmetrize(a, d, exponent) && job.checks_symmetry;
+    const long long own = (long long)blockIdx.x * TEAMS + team();
+    const long long index = own < job.count ? own : job.count - 1;
+    const bool* const mask = job.mask ? job.mask + index * job.mask_step : nullptr;
+    const Layout layout = lay_out(mask, {places + team()});
+    Scalar* const factor = job.b ? job.factors + own * N * N : nullptr;
+    Pencil pencil = {STATUS_OK};
+    if (factor) {
+        pencil = reduce(job, index, layout, factor, a, d, e, y);
+    } else {
+        load(job.a + index * job.a_step, layout, false, a);
+    }
+    const auto [finite, asymmetric, exponent] = clean(a, d);
+    int status = worse(pencil.status, !finite, factor ? STATUS_OVERFLOW : STATUS_A_NOT_FINITE);
+    status = worse(status, asymmetric && job.checks_symmetry && !factor, STATUS_A_NOT_HERMITIAN);
 
-    const bool graded = measure_grading(a, d, e) && index < job.count;
-    Scalar* const turned = graded && job.v ? job.v + index * N * N : nullptr;
-    const bool doubtful = jacobi(a, graded, turned, e, cosines, sines);
+    const bool graded = measure_grading(a, d, e) && own < job.count && !factor;
+    Scalar* const turned = graded && job.v ? job.v + own * N * N : nullptr;
+    status = worse(status, jacobi(a, graded, turned, e, cosines, sines), STATUS_ILL_CONDITIONED);
 
     const Real negligible = ldexp(Real(EPSILON * EPSILON), WORKING_EXPONENT - 1);
     tridiagonalize(a, negligible, d, e, tau, y);
     if (job.v) accumulate_reflectors(a, tau);
     const bool converged = diagonalize(d, e, negligible, a, job.v, cosines, sines, spans[team()]);
+    status = worse(status, !converged, STATUS_NO_CONVERGENCE);
 
     FOR_OWN(i, turned ? N : 0) {
         for (int j = 0; j < N; ++j) a[i][j] = turned[i * N + j];
     }
     __syncwarp();
+    if (factor && job.v) multiply_left(factor, false, a, y);
+    if (own >= job.count) return;
 
-    bool overflow = false;
-    FOR_OWN(j, N) overflow |= !isfinite(ldexp(d[j], -exponent));
-    overflow = any_in_team(overflow);
-    if (index >= job.count) return;
-    const int status = !finite      ? STATUS_A_NOT_FINITE
-                       : asymmetric ? STATUS_A_NOT_HERMITIAN
-                       : !converged ? STATUS_NO_CONVERGENCE
-                       : overflow   ? STATUS_OVERFLOW
-                       : doubtful   ? STATUS_ILL_CONDITIONED
-                                    : STATUS_OK;
-    if (member() == 0) job.status[index] = status;
-    const Real poison = status <= STATUS_ILL_CONDITIONED ? Real(1) : Real(nan(""));
+    Real radius = 0;
+    for (int j = 0; j < N; ++j) radius = fmax(radius, fabs(d[j]));
+    const Real true_radius = ldexp(radius, -exponent);
+    status = worse(status, !isfinite(true_radius), STATUS_OVERFLOW);
+    if (factor) {
+        const bool swamped = true_radius / Real(LIMIT_GROWTH) * pencil.b_size > pencil.a_size;
+        const bool lost = loses_values(d, layout.order, radius, pencil.small_rows);
+        status = worse(status, swamped || lost, STATUS_ILL_CONDITIONED);
+    }
+    if (member() == 0) job.status[own] = status;
+    const bool kept = status <= (job.keeps_inexact ? STATUS_ILL_CONDITIONED : STATUS_OK);
+    const Real poison = kept ? Real(1) : Real(nan(""));
     FOR_OWN(j, N) {
-        const int rank = status <= STATUS_ILL_CONDITIONED ? rank_of(d, j) : j;
-        job.w[index * N + rank] = ldexp(d[j], -exponent) * poison;
-        if (job.v) store_vector(a, j, poison, job.v + index * N * N + rank);
+        const int rank = kept ? rank_of(d, layout.order, j) : j;
+        job.w[own * N + rank] = ldexp(d[j], -exponent) * poison;
+        if (job.v) store_vector(a, layout, j, poison, job.v + own * N * N + rank);
     }
 }

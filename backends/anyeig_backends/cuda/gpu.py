@@ -8,6 +8,7 @@ from typing import Any
 
 from anyeig import extend
 from anyeig.extend import Array, Arrays, Backend
+from anyeig_backends.cuda import filling, screened
 from anyeig_backends.cuda.kernel import LARGEST_ORDER, CudaJob, Variant
 
 # cuSOLVER counts its workspace in 32 bits. This leaves room for 16 times the matrices.
@@ -79,7 +80,12 @@ class Gpu(abc.ABC):
             w = xp.empty(a.shape[:-1], dtype=xp.real(a).dtype, device=a.device)
             return w, xp.empty_like(a) if vectors else None
         if _suits_kernel(n):
-            return _on_kernel(self, a, vectors, checks_symmetry=False)[:2]
+            return _on_kernel(self, a, None, None, None, vectors=vectors, tolerance=None)[:2]
+        return self.by_library(a, vectors=vectors)
+
+    def by_library(self, a: Array, *, vectors: bool) -> tuple[Array, Array | None]:
+        """Call `library_eigh` on chunks that it can take."""
+        xp, n = self.backend.xp, a.shape[-1]
         stack, length = xp.reshape(a, (-1, n, n)), self._chunk_length(n)
         chunks = (stack[i : i + length, ...] for i in range(0, stack.shape[0], length))
         w, v = zip(*(self.library_eigh(x, vectors=vectors) for x in chunks), strict=True)
@@ -96,10 +102,20 @@ class Gpu(abc.ABC):
 
 
 def _solve(gpu: Gpu, a: Array, *others: Array | None, **options: Any) -> Arrays:
-    """With b or a mask the portable solve runs, and reaches the kernel through `Gpu.eigh`."""
-    if all(x is None for x in others) and _suits_kernel(a.shape[-1]):
-        return _on_kernel(gpu, a, options["vectors"], options["tolerance"] is not None)
+    if _suits_kernel(a.shape[-1]):
+        return _on_kernel(gpu, a, *others, **options)
+    if options.get("after") == "look":
+        del options["after"]
+        return screened.solve(gpu, a, *others, **options)
     return extend.solve(gpu.backend, a, *others, **options)
+
+
+def _fill_levels(gpu: Gpu, *arrays: Array, full: float, plan: Any) -> Arrays:
+    *_, w, _, electrons, _, _ = arrays
+    # The search for a Fermi level waits in any case.
+    must_not_wait = _suits_kernel(w.shape[-1]) and not plan.rule.may_wait and electrons is None
+    fill = extend.fill_levels if must_not_wait else filling.fill_levels
+    return fill(gpu.backend, *arrays, full=full, plan=plan)
 
 
 # A primitive whose kernel is None runs its portable definition, on the library's own operations.
@@ -112,22 +128,45 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any] | None] = {
     extend.pull_back: None,
     extend.gradients: None,
     extend.fermi.fermi_shift: None,
-    extend.fill_levels: None,
+    extend.fill_levels: _fill_levels,
 }
 
 
 def _on_kernel(
-    gpu: Gpu, a: Array, vectors: bool, checks_symmetry: bool
+    gpu: Gpu,
+    a: Array,
+    b: Array | None,
+    basis: Array | None,
+    mask: Array | None,
+    *,
+    vectors: bool,
+    tolerance: float | None,
+    triangular: bool = False,
+    after: str = "refine",
 ) -> tuple[Array, Array, Array]:
     # Both libraries reuse memory in stream order, so a copy may be dropped once it is queued.
-    xp, batch, a = gpu.backend.xp, a.shape[:-2], gpu.contiguous(a)
-    is_double = xp.finfo(a.dtype).bits == 64
+    xp, batch, n = gpu.backend.xp, a.shape[:-2], a.shape[-1]
+    is_double, count = xp.finfo(a.dtype).bits == 64, math.prod(batch)
     w = xp.empty(a.shape[:-1], dtype=xp.float64 if is_double else xp.float32, device=a.device)
     v = xp.empty(a.shape, dtype=a.dtype, device=a.device) if vectors else None
     status = xp.empty(batch, dtype=xp.int8, device=a.device)
-    addresses = (None if x is None else gpu.address(x) for x in (a, w, v, status))
-    job = CudaJob(*addresses, math.prod(batch), checks_symmetry)
-    gpu.launch(Variant(a.shape[-1], is_double, is_complex=a.dtype != w.dtype), job, a)
+    variant = Variant(n, is_double, is_complex=a.dtype != w.dtype)
+    factors = 0 if b is None else variant.teams(count)
+    scratch = xp.empty((factors, n, n), dtype=a.dtype, device=a.device)
+
+    def laid_out(x: Array | None, shape: tuple[int, ...]) -> tuple[Array | None, int]:
+        """Return an operand in C order, and the entries from one problem's part to the next."""
+        if x is None:
+            return None, 0
+        size = math.prod(shape)
+        if math.prod(x.shape) == size:
+            return gpu.contiguous(x), 0
+        return gpu.contiguous(xp.broadcast_to(x, (*batch, *shape))), size
+
+    operands, steps = zip(*map(laid_out, (a, b, basis, mask), [(n, n)] * 3 + [(n,)]), strict=True)
+    addresses = (None if x is None else gpu.address(x) for x in (*operands, scratch, w, v, status))
+    flags = tolerance is not None, triangular or basis is None, after != "nothing"
+    gpu.launch(variant, CudaJob(*addresses, *steps, count, *flags), a)
     return w, v, status
 
 

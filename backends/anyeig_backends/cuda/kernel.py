@@ -7,22 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyeig.extend import Limits, Status, phase
+from anyeig.extend import Limits, Status, grading, phase
 
 WARP = 32
 LARGEST_ORDER = 32  # in complex128, a warp's two matrices then take 37 of its 48 KiB
 
 
 class CudaJob(ctypes.Structure):
-    """The kernel's argument. The arrays are contiguous, and `v` may be null."""
+    """The kernel's argument, which `eigh.cu` explains."""
 
     _fields_ = (
-        ("a", ctypes.c_void_p),
-        ("w", ctypes.c_void_p),
-        ("v", ctypes.c_void_p),
-        ("status", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("a", "b", "basis", "mask")),
+        *((name, ctypes.c_void_p) for name in ("factors", "w", "v", "status")),
+        *((f"{name}_step", ctypes.c_longlong) for name in ("a", "b", "basis", "mask")),
         ("count", ctypes.c_longlong),
-        ("checks_symmetry", ctypes.c_bool),
+        *((name, ctypes.c_bool) for name in ("checks_symmetry", "triangular", "keeps_inexact")),
     )
 
 
@@ -46,6 +45,10 @@ class Variant(NamedTuple):
         """Count the blocks, of one warp each, that solve `count` matrices."""
         return -(-count // (WARP // self.team_size))
 
+    def teams(self, count: int) -> int:
+        """Count the teams in those blocks."""
+        return self.blocks(count) * (WARP // self.team_size)
+
     def source(self) -> str:
         """Return the whole program, as CUDA C++17."""
         body = resources.files("anyeig_backends.cuda").joinpath("eigh.cu").read_text("ascii")
@@ -59,6 +62,7 @@ class Variant(NamedTuple):
             "EPSILON": float(precision.eps),
             "SMALLEST_NORMAL": float(precision.smallest_normal),
             "TIE_RATIO": phase.TIE_RATIO,
+            "ZERO_IN_EPS": grading.ZERO,
             **{f"LIMIT_{name.upper()}": value for name, value in limits._asdict().items()},
             **{f"STATUS_{x}": int(getattr(Status, x)) for x in re.findall(r"STATUS_(\w+)", body)},
         }

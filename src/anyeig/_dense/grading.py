@@ -11,7 +11,7 @@ from anyeig._base.backend import Array, Backend
 from anyeig._base.matrix import diagonal, epsilon, may_hold, select
 from anyeig._dense.padding import real_pairs, zero_padding
 
-_ZERO = 8  # in eps·‖A‖: what a plain solve leaves of a zero
+ZERO = 8  # in eps·‖A‖: what a plain solve leaves of a zero
 FLOOR_MARGIN = 4  # in eps·‖A‖: a value so far below a floor is sure to be raised
 WIDEST_INVERTED = 2.0**13  # the ratio of values at which single precision keeps three digits
 
@@ -73,7 +73,7 @@ def is_graded(backend: Backend, a: Array, b: Array | None, mask: Array | None, w
     largest, scales = row_scales(xp, a, b, mask)
     small_rows = xp.count_nonzero(scales < largest / grading_limit(eps), axis=-1)
     # More zeros than small rows come from a singular H, and no solve can improve them.
-    is_zero = moduli < _ZERO * eps * xp.max(moduli, axis=-1, keepdims=True)
+    is_zero = moduli < ZERO * eps * xp.max(moduli, axis=-1, keepdims=True)
     zeros = xp.count_nonzero(is_zero if real is None else is_zero & real, axis=-1)
     others = xp.where(is_zero, xp.max(moduli, axis=-1, keepdims=True), moduli)
     is_low_rank = (zeros > 2 * small_rows) & ~is_wide(xp, others, mask)

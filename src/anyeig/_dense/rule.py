@@ -36,7 +36,7 @@ from anyeig._dense.padding import real_pairs, zero_ghosts, zero_padding
 from anyeig._dense.phase import pull_phase, push_phase
 from anyeig._dense.refine import refine
 from anyeig._dense.solve import SCHEMES, solve
-from anyeig._dense.symmetry import clean
+from anyeig._dense.symmetry import STATUSES, clean
 
 
 class EighInputs(NamedTuple):
@@ -122,25 +122,29 @@ class EighRule(NamedTuple):
             is_shared = metrics != batch and math.prod(metrics) > 1
             if is_shared or self.scheme == "lowd":
                 basis, b_status = SCHEMES[self.scheme](backend, b, mask, self.tolerance)
+        options: dict[str, Any] = {"vectors": self.vectors, "tolerance": self.tolerance}
+        can_look = backend.is_on_host(a)
+        if not can_look and backend.is_readable(a):
+            # A library's own routine waits for its device anyway.
+            can_look = self.may_wait or backend.route(a.shape, a)[0] == "linalg"
+            blind = "refine" if self.scheme == "stable" else "nothing"
+            options["after"] = "look" if can_look else blind
         w, v, status = backend.accelerate(
-            solve,
-            *(a, b, basis, mask),
-            vectors=self.vectors,
-            tolerance=self.tolerance,
-            triangular=self.scheme != "lowd",
+            solve, a, b, basis, mask, triangular=self.scheme != "lowd", **options
         )
+        is_final = status is None or options.get("after") == "nothing"
+        if status is None:
+            status = xp.zeros(batch, dtype=xp.int8, device=device(a))
         status = status if b_status is None else xp.maximum(status, b_status)
-        return self._remedy(backend, (a, *inputs[1:]), w, v, status)
+        if is_final and not (self.inverts and epsilon(xp, w) > 1e-10):
+            return w, v, status
+        return self._remedy(backend, (a, *inputs[1:]), w, v, status, can_look)
 
     def _remedy(
-        self, backend: Backend, inputs: Arrays, w: Array, v: Array, status: Array
+        self, backend: Backend, inputs: Arrays, w: Array, v: Array, status: Array, can_look: bool
     ) -> Arrays:
         """Solve ill-conditioned problems again, or give them NaN if they cannot be seen."""
         xp, (a, b, _, mask, _, floor) = backend.xp, inputs
-        # A library's own routine waits for its device anyway.
-        can_look = backend.is_readable(w) and (
-            self.may_wait or backend.is_on_host(w) or backend.route(a.shape, a)[0] == "linalg"
-        )
         is_blind = not can_look and self.scheme != "stable"
         if is_blind:
             inexact = status == Status.ILL_CONDITIONED
@@ -151,13 +155,15 @@ class EighRule(NamedTuple):
             )
         if is_blind or (can_look and not (xp.max(status) if status.ndim else status)):
             return w, v, status
-        if can_look and xp.any(refused := status == Status.A_NOT_HERMITIAN):
-            # Kernels are stricter than `clean`, and do not see the whole stack.
-            sound, verdict = clean(backend, a, mask, self.tolerance)
-            failed = verdict != Status.OK
-            if xp.any(refused & ~failed):
-                w, v, status = self._solve(backend, blank(xp, failed, sound), *inputs[1:])
-                return w, v, xp.where(failed, verdict, status)
+        for i, (name, (not_finite, not_hermitian)) in enumerate(STATUSES.items()):
+            if can_look and inputs[i] is not None and xp.any(refused := status == not_hermitian):
+                # Kernels are stricter than `clean`, and do not see the whole stack.
+                sound, verdict = clean(backend, inputs[i], mask, self.tolerance, name)
+                failed = verdict != Status.OK
+                if xp.any(refused & ~failed):
+                    again = *inputs[:i], blank(xp, failed, sound), *inputs[i + 1 :]
+                    w, v, status = self._solve(backend, *again)
+                    return w, v, xp.where(failed & (status == not_finite), verdict, status)
         return backend.accelerate(refine, a, b, mask, w, v, status)
 
     def jvp(self, backend: Backend, inputs: Arrays, outputs: Arrays, tangents: Arrays) -> Arrays:

@@ -5,7 +5,7 @@ A z = λ B z into (Wᴴ A W) y = λ y, with z = W y.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from anyeig._base import errors
 from anyeig._base.backend import Array, Backend
@@ -30,6 +30,8 @@ from anyeig._dense.symmetry import GRADCHECK_STEP, ROW_TOLERANCE, clean, roundin
 # Matrices whose largest entry is within this factor of 1 need no scaling, even in float32.
 SAFE_SCALE = 2.0**30
 
+After: TypeAlias = Literal["refine", "look", "nothing"]
+
 
 def solve(
     backend: Backend,
@@ -41,12 +43,16 @@ def solve(
     vectors: bool,
     tolerance: float | None,
     triangular: bool = False,
+    after: After = "refine",
 ) -> tuple[Array, Array | None, Array]:
     """Return the values, the vectors and the status of each matrix, with NaN where that fails.
 
     `basis`, if given, is an inverse factor of `b`, which is then not checked again; `triangular`
     says that it is Cholesky's. `tolerance` is that of `clean`. A problem is ILL_CONDITIONED if
     `b` is, or if it is graded. It keeps its inaccurate results, for the caller to `refine`.
+
+    `after` is given for arrays on another device. If "nothing" follows, such a problem gets NaN.
+    If the caller will "look", a kernel that has seen that all is well may return None for a status.
     """
     xp = backend.xp
     a, status = clean(backend, a, mask, tolerance)
@@ -66,7 +72,7 @@ def solve(
     if v is not None:
         v = v if basis is None else basis @ v
         v = fix_phase(xp, v if mask is None else place_ghosts(xp, v, mask))
-    failed = status > Status.ILL_CONDITIONED
+    failed = status > (Status.OK if after == "nothing" else Status.ILL_CONDITIONED)
     if may_hold(backend, failed):
         w = errors.blank(xp, failed, w)
         v = None if v is None else errors.blank(xp, failed, v)

@@ -19,7 +19,7 @@ GRADCHECK_STEP = 2e-6
 # In eps: what a sum that cancels leaves of its terms, as in H(k) where two bands touch.
 _CANCELLED = 128
 
-_STATUSES = {
+STATUSES = {
     "a": (Status.A_NOT_FINITE, Status.A_NOT_HERMITIAN),
     "b": (Status.B_NOT_FINITE, Status.B_NOT_HERMITIAN),
 }
@@ -73,7 +73,7 @@ def clean(
     if not may_hold(backend, ~(largest_entry(xp, skew) - noise <= 0)):
         return hermitian, xp.zeros(size.shape, dtype=xp.int8, device=device(x))
 
-    not_finite, not_hermitian = _STATUSES[operand]
+    not_finite, not_hermitian = STATUSES[operand]
     status = errors.flag(xp, ~xp.isfinite(size), not_finite)
     if tolerance is None:
         hermitian = xp.where(xp.isfinite(skew), hermitian, x / 2 + adjoint(xp, x) / 2)
