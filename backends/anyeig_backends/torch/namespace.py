@@ -28,6 +28,10 @@ def broadcast_arrays(*arrays: torch.Tensor) -> list[torch.Tensor]:
     return [x.expand(shape) for x in arrays]
 
 
+def argsort(x: torch.Tensor, /, *, axis: int = -1, stable: bool = True, **options: Any) -> Any:
+    return torch.argsort(x, dim=axis, stable=stable, **options)  # 1.12 is unstable by default
+
+
 def clip(x: torch.Tensor, /, min: Any = None, max: Any = None) -> torch.Tensor:
     x = x if min is None else x.clamp(min=min)
     return x if max is None else x.clamp(max=max)

@@ -132,7 +132,7 @@ class Terms:
         return Terms(
             self.backend,
             self.n,
-            f(self.like),
+            f(self.like[None, ...])[0, ...],  # without an axis, NumPy 1 would widen it
             None if self.dense is None else f(self.dense),
             None if self.sparse is None else self.sparse._replace(values=f(self.sparse.values)),
             tuple(_composed(f, operator) for operator in self.operators),
