@@ -14,6 +14,8 @@ def transforms(target):
     module = {"torch": "torch.func", "jax": "jax"}.get(target.name.partition("-")[0])
     if module is None or backend_of(target.array(0.0)).slope(abs) is None:
         pytest.skip("no autodiff")
+    if target.skips_autodiff:
+        pytest.skip(target.skips_autodiff)
     return importlib.import_module(module)
 
 

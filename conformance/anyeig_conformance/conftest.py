@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -7,6 +9,16 @@ import pytest
 from anyeig_conformance import effort, routes, targets
 
 _jax_tests = itertools.count()
+# Modules and tests, by the start of their names, for which JAX compiles many loose operations or
+# which are long on any target. Elsewhere only autodiff makes it compile much.
+_SLOW_ON_JAX = (
+    "test_families_of_large",
+    "test_molecules",
+    "test_online",
+    "test_partial",
+    "test_properties",
+    "test_tridiagonal",
+)
 
 
 def pytest_configure(config):
@@ -14,28 +26,40 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Keep only the first case of each test on a target that is absent or sampled."""
-    reasons, seen, kept = effort.sampled(targets.chosen()), set(), []
+    """Keep only a few cases of each test on a target that is absent or sampled."""
+    reasons, tests = effort.sampled(targets.chosen()), collections.defaultdict(list)
     here = str(Path(__file__).parent)
     for item in items:
         name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
         is_ours = name in targets.NAMES and str(item.path).startswith(here)
-        if is_ours and ((absence := targets.absence(name)) or name in reasons):
-            if (name, item.path, item.originalname) in seen:
-                continue
-            seen.add((name, item.path, item.originalname))
-            if absence or not item.get_closest_marker("sample"):
-                item.add_marker(pytest.mark.skip(reason=absence or reasons[name]))
-        kept.append(item)
-    items[:] = kept
+        if is_ours and (targets.absence(name) or name in reasons):
+            tests[name, item.path, item.originalname].append(item)
+    dropped = set()
+    for (name, path, test), (first, *others) in tests.items():
+        absence, is_slow = (
+            targets.absence(name),
+            any(x.startswith(_SLOW_ON_JAX) for x in (path.stem, test)),
+        )
+        if absence or not first.get_closest_marker("sample"):
+            if name == "jax" and not (absence or is_slow):
+                others = others[:-1]  # the last case differs from the first in every parameter
+            else:
+                first.add_marker(pytest.mark.skip(reason=absence or reasons[name]))
+        dropped.update(others)
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(params=targets.chosen())
 def target(request):
+    found = targets.load(request.param)
+    if found.name != "jax":
+        return found
     # JAX keeps every compiled program mapped, and XLA crashes when Linux has no mappings left.
-    if request.param == "jax" and next(_jax_tests) % 20 == 19:
+    if effort.is_long() and next(_jax_tests) % 20 == 19:
         pytest.importorskip("jax").clear_caches()
-    return targets.load(request.param)
+    if request.node.get_closest_marker("sample"):
+        return found
+    return dataclasses.replace(found, skips_autodiff=effort.sampled(targets.chosen()).get("jax"))
 
 
 @pytest.fixture(params=["float64", "float32", "complex128", "complex64"])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from array_api_compat import array_namespace, device, to_device
+from array_api_compat import array_namespace, device
 
 BUILT_IN = ("numpy", "torch", "strict", "strict-device1", "jax", "cupy", "torch-cuda")
 _ADAPTERS = {entry.name: entry for entry in entry_points(group="anyeig.backends")}
@@ -34,6 +34,7 @@ class Target:
     xp: Any
     device: Any
     host: Any
+    skips_autodiff: str | None = None  # the reason, if this run leaves it out
 
     @property
     def has_kernel(self) -> bool:
@@ -48,6 +49,8 @@ class Target:
         if self.name == "numpy":
             x.flags.writeable = False
             return x
+        if self.name == "jax":  # whose asarray compiles for each shape
+            return importlib.import_module("jax").device_put(x, self.device)
         return self.xp.asarray(x, device=self.device)
 
     def numpy(self, x: Any) -> np.ndarray:
@@ -58,7 +61,8 @@ class Target:
             return x.numpy(force=True)
         if self.name == "cupy":
             return x.get()
-        x = x if self.host is None else to_device(x, self.host)
+        # On NumPy 1, array_api_strict's `to_device` fails.
+        x = x if self.host is None else self.xp.asarray(x, device=self.host)
         return np.asarray(x) if self.name in BUILT_IN else np.from_dlpack(x)
 
     def call(self, function: Any, *arguments: Any, **options: Any) -> Any:

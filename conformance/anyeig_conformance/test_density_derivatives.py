@@ -128,6 +128,7 @@ def test_molecules(target, name, kt, dtype, limits):
 
 
 @pytest.mark.parametrize("kt", TEMPERATURES)
+@pytest.mark.sample
 def test_the_free_energy_gives_the_densities_and_the_fermi_level(target, dtype, rng, kt):
     h, s = families.pencil(rng, LEVELS, dtype)
     electrons, kt = np.array([6, kt], h.real.dtype)

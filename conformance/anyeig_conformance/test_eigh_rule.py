@@ -152,7 +152,8 @@ def test_ghosts_carry_no_gradient(target, double, rng):
 
 
 def test_gradients_of_a_shared_b_are_summed(target, rng):
-    a, b = families.separated(rng, (2, 3, 3)), families.metric(rng, (3, 3))
+    # The values stay near 1, because the sine would magnify the rounding of larger ones.
+    a, b = families.separated(rng, (2, 3, 3)) / 16, families.metric(rng, (3, 3))
     cotangents = recomposed(C, np.sin, np.cos)
     a_bar, b_bar = pull(target, a, np.stack([b, b]), cotangents)
     result, pullback = anyeig.eigh_vjp(target.array(a), anyeig.factorize(target.array(b)))

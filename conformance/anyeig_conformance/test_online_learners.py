@@ -76,6 +76,7 @@ def test_exponential_weights_plays_its_definition(target, dtype, rng, n):
 
 @learners
 @orders
+@pytest.mark.sample
 def test_gain_and_regret(target, rng, kind, n):
     learner = start(target, kind, n, 9, np.complex128, scale=2.0)
     assert (learner.gain, learner.regret) == (0, 0)

@@ -76,6 +76,7 @@ def test_full_rank_stream_keeps_most_of_the_best_variance(target, rng, decay):
     assert np.all(target.numpy(pca.explained_variance_) <= kept * (1 + 1e-12))
 
 
+@pytest.mark.sample
 def test_signs_follow_eigh(target, dtype, rng):
     x = low_rank(rng, 50, EXACT, dtype)
     expected = eigh(np.cov(x.T)).eigenvectors[:, :-3:-1].T

@@ -47,6 +47,7 @@ def solve_and_check(target, a, k, which="largest", **options):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.sample
 def test_both_ends_in_every_dtype(target, dtype, rng, method):
     a = with_spectrum(rng, [-6, -4, *np.linspace(-2, 2, 66), 3, 5], dtype)
     for which in ("smallest", "largest"):

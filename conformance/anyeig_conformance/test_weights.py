@@ -5,7 +5,7 @@ import pytest
 from scipy.linalg import block_diag
 
 import anyeig
-from anyeig_conformance import autodiff, checks, families, references
+from anyeig_conformance import autodiff, checks, families, references, targets
 
 COPIES = np.array([1, 3, 2, 1])  # weights, in sevenths
 
@@ -149,7 +149,12 @@ def test_derivatives_in_every_input(target, rng, kt):
         return [xp.broadcast_to(xp.astype(x, h.dtype), h.shape) for x in found[:5]]
 
     def reference(t):
-        return np.stack(fields(np, *(x + t * d for x, d in zip(points, directions, strict=True))))
+        return np.stack(
+            fields(
+                targets.load("numpy").xp,
+                *(x + t * d for x, d in zip(points, directions, strict=True)),
+            )
+        )
 
     def curve(t):
         moved = (
