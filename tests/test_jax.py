@@ -7,12 +7,13 @@ import textwrap
 
 import numpy as np
 import pytest
+from jax_precision import enable_x64
 
 import anyeig
 from anyeig_conformance import checks, families, references
 
 jax = pytest.importorskip("jax")
-jnp = jax.numpy
+jnp, export = jax.numpy, pytest.importorskip("jax.export").export
 
 C = np.array([[1.0, 2, 3], [2, -1, 1], [3, 1, 2]])
 KERNEL_BATCH = 400
@@ -20,7 +21,7 @@ KERNEL_BATCH = 400
 
 @pytest.fixture(autouse=True)
 def x64():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         yield
 
 
@@ -55,25 +56,20 @@ def operands(dtype):
     return definite(5, 4, dtype=dtype), definite(4, dtype=dtype, seed=1), mask
 
 
-def test_eager_calls_compile_nothing_and_equal_numpy():
+def test_eager_calls_compile_nothing_and_equal_numpy(caplog):
     given = operands(np.float64)
-    arrays, compilations = [jax.device_put(x) for x in given], []
-
-    def listen(event, duration, **_):
-        compilations.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    arrays = [jax.device_put(x) for x in given]
+    with jax.log_compiles():
         found = everything(*arrays)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert len(compilations) <= 2  # the sum and the quotient in the test's own function
+        jax.jit(lambda: 0)()  # shows that the log is heard
+    compilations = [line for line in caplog.messages if "Finished XLA compilation" in line]
+    assert 1 <= len(compilations) <= 3  # with the sum and the quotient in the test's own function
     assert_same(found, everything(*given), 0)
 
 
 def test_jit_without_x64_stays_in_single_precision():
     given = operands(np.float32)
-    with jax.enable_x64(False):
+    with enable_x64(False):
         assert_same(jax.jit(everything)(*given), everything(*given), 1e-4)
         assert_same(anyeig.eigvalsh(jnp.array([[2, 1], [1, 2]])), np.float32([1, 3]), 1e-6)
 
@@ -181,14 +177,14 @@ def test_devices_and_the_threads_of_a_callback():
 def test_graded_matrices_under_jit(dtype, is_exported):
     a = families.graded(np.random.default_rng(0), 5, dtype)
     expected = np.stack([references.definite_values(x) for x in a])
-    with jax.enable_x64(dtype == "f8"):
+    with enable_x64(dtype == "f8"):
         solve = jax.jit(lambda a: tuple(anyeig.eigh(a)))
-        w, v = (jax.export.export(solve)(a).call if is_exported else solve)(a)
+        w, v = (export(solve)(a).call if is_exported else solve)(a)
     checks.check_small_pairs(a, expected, np.asarray(w), np.asarray(v))
 
 
 def test_large_integers_without_x64():
-    with jax.enable_x64(False):
+    with enable_x64(False):
         a = jnp.asarray([2**24 + np.eye(2, dtype=int), np.eye(2, dtype=int)])
         for b in None, jnp.eye(2):
             assert anyeig.eigvalsh(a, b).tolist() == [[1, 2**25], [1, 1]]
@@ -197,5 +193,5 @@ def test_large_integers_without_x64():
 
 def test_a_large_matrix_can_be_exported():
     a = jnp.asarray(np.diag(np.arange(64.0)) + 1)
-    exported = jax.export.export(jax.jit(anyeig.eigvalsh))(a)
+    exported = export(jax.jit(anyeig.eigvalsh))(a)
     np.testing.assert_allclose(exported.call(a), np.linalg.eigvalsh(a), rtol=1e-4, atol=1e-4)

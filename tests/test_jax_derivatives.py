@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 import pytest
+from jax_precision import enable_x64
 
 import anyeig
 
@@ -19,7 +20,7 @@ NESTINGS = ["-".join(pair) for pair in itertools.product(MODES, repeat=2)]
 
 @pytest.fixture(autouse=True)
 def x64():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         yield
 
 

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from jax_precision import enable_x64
 
 from anyeig import LinAlgError, Operator, eigh, partial_eigh
 from anyeig.online import ExponentialWeights, PerturbedLeader, StreamingPCA
@@ -14,7 +15,7 @@ from anyeig_conformance.families import with_spectrum
 @pytest.fixture
 def jax():
     jax = pytest.importorskip("jax")
-    with jax.enable_x64():
+    with enable_x64():
         yield jax
 
 
