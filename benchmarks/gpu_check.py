@@ -88,14 +88,13 @@ def check_stream(target, route, rng):
                 one = (load @ load)[0, 0] / len(load)
             late = source * (factor * one)  # another stream would read it too soon
             standard = anyeig.eigh(late, on_error="nan")
-            waited = stream.done if is_cupy else stream.query()
             generalised = anyeig.eigh(late, metric, on_error="nan")
-            waited_for_b = stream.done if is_cupy else stream.query()
+            waited = stream.done if is_cupy else stream.query()
     stream.synchronize()
     checks.check_eigenpairs(a, *map(target.numpy, standard))
     checks.check_eigenpairs(a, *map(target.numpy, generalised), b)
     assert route == "default" or not waited, "the kernel route synchronised"
-    return "ok, waits" if waited else "ok, waits with b" if waited_for_b else "ok"
+    return "ok, waits" if waited else "ok"
 
 
 def check_huge_batch(target, rng, repeats):

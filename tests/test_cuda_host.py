@@ -282,7 +282,10 @@ def test_graded_matrices_need_one_launch(kernel, n, dtype, rng):
     expected = np.stack([references.definite_values(x) for x in a])
     checks.check_small_pairs(a, expected, *anyeig.eigh(a, on_error="nan"))
     checks.check_small_pairs(a, expected, anyeig.eigvalsh(a, on_error="nan"))
-    assert len(kernel.launches) == 2
+    w = anyeig.eigvalsh(a, mask=np.arange(n) > 0, on_error="nan")
+    expected = np.stack([references.definite_values(x) for x in a[:, 1:, 1:]])
+    checks.check_small_pairs(a[:, 1:, 1:], expected, w[:, :-1])
+    assert len(kernel.launches) == 3
 
 
 @each_dtype
