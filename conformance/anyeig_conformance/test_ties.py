@@ -162,8 +162,10 @@ def test_a_loss_on_the_basis_of_a_tie_stays_finite(target, dtype, rng):
     assert np.abs(a_bar).max() < 10
 
 
-def test_what_cannot_be_right_is_refused(target, rng):
+@pytest.mark.parametrize("seed", range(20240, 20248))
+def test_what_cannot_be_right_is_refused(target, seed):
     """Two functions of a null space: no step fits, and no one ratio of slope to value."""
+    rng = np.random.default_rng(seed)
     a = families.with_spectrum(rng, [0, 0, 0, 1, 2])
     c, d = families.hermitian(rng, (2, 5))
 

@@ -362,7 +362,9 @@ def settle(
     miss = xp.abs(twist - model * gaps)
     # An f that cancels, as log(1 + w) does near 0, puts its own rounding into the twist.
     slack = select(xp, tied & xp.logical_and(*pairs(is_sure)), eps**0.4 * xp.abs(g - twist))
-    modelled = served & xp.where(fits, miss <= noise + slack, is_clear & (miss <= rounding))
+    # Where the blur is near the spread, the twist agrees with any model.
+    agrees = (16 * blur < spread) & (miss <= rounding)
+    modelled = served & xp.where(fits, miss <= noise + slack, agrees)
 
     extent = _over(xp, tied, w_bar, xp.max, -xp.inf) - _over(xp, tied, w_bar, xp.min, xp.inf)
     turns = tied & ~modelled & (xp.abs(twist) > noise + eps**-0.4 * extent[..., None] * distance)
