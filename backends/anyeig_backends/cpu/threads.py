@@ -129,23 +129,16 @@ def share(work: Work, count: int, grain: int, seconds: float, team: Team) -> Non
     piece = min(max(seconds / (team.size * _PIECES_PER_THREAD), _SHORTEST_PIECE), _LONGEST_PIECE)
     length = grain * max(1, round(count * piece / (seconds * grain)))
     starts = range(0, count, length)
-    spans = collections.deque(zip(starts, [*starts[1:], count], strict=False))
-    size = min(team.size, len(spans))
-
-    def pieces() -> Iterator[tuple[int, int]]:
-        # Without the GIL a shared iterator can give one item twice, but a deque's pop is atomic.
-        while True:
-            try:
-                piece = spans.popleft()
-            except IndexError:
-                return
-            yield piece
+    size = min(team.size, len(starts))
+    ends = [None] * max(size, 1)  # one for each thread
+    spans = collections.deque([*zip(starts, [*starts[1:], count], strict=False), *ends])
 
     def task() -> None:
         try:
-            work(pieces())
+            # Without the GIL a shared iterator can give an item twice, but a deque's pop is atomic.
+            work(iter(spans.popleft, None))
         finally:
-            spans.clear()  # after an interrupt, the others stop with their current piece
+            spans.extendleft(ends)  # after an interrupt, the others stop with their current piece
 
     if size > 1:
         team.run(task, size)

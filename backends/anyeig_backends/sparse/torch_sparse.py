@@ -25,11 +25,12 @@ def recognise(x: torch.Tensor) -> torch.Tensor | Coordinates:
 
 def compress(matrix: Coordinates, merges: bool = True) -> torch.Tensor:
     places, values = torch.stack([matrix.rows, matrix.columns]), matrix.values.resolve_conj()
-    entries = torch.sparse_coo_tensor(
-        places, values, matrix.shape, device=values.device, check_invariants=False
-    )
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        # torch 2.11 warns that checks are off by default even where they are turned off by name.
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)")
+        entries = torch.sparse_coo_tensor(
+            places, values, matrix.shape, device=values.device, check_invariants=False
+        )
         return entries.coalesce().to_sparse_csr()
 
 
