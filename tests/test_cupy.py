@@ -10,7 +10,7 @@ from processes import in_new_process
 
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy, but no GPU")
 def test_a_sample_of_the_suite_on_the_stand_in():
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--every=17", "-k", "not kalman"]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--every=17"]
     output = in_new_process(on_cupy.main, options)
     summary = output.splitlines()[-1]
     assert not re.search("failed|error", summary), output

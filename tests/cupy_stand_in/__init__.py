@@ -48,6 +48,7 @@ def _replace_libraries(package):
 _CHANGES = {
     "cupy": _replace_device,  # last, since compiled modules check the real classes as they load
     "cupy._core": _replace_core,
+    "cupy.fft": lambda module: vars(module).update(libraries.TRANSFORMS),
     "cupy_backends.cuda.libs": _replace_libraries,
     "cupyx.cusparse": lambda module: vars(module).update(cusparse.REPLACEMENTS),
 }

@@ -321,6 +321,7 @@ _MANIPULATION = {
     "broadcast": broadcast,
     "broadcast_to": _view(np.broadcast_to),
     "moveaxis": _view(np.moveaxis),
+    "_move_single_axis": _view(np.moveaxis),
     "rollaxis": _view(np.rollaxis),
     "concatenate_method": concatenate,
 }

@@ -1,4 +1,4 @@
-"""cuSOLVER and cuBLAS, done by LAPACK at the addresses that CuPy passes.
+"""cuSOLVER and cuBLAS, done by LAPACK at the addresses that CuPy passes, and cuFFT.
 
 Like them, a routine that fails leaves finite numbers and a status, and raises nothing.
 """
@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg
 
 from cupy_stand_in import tally
-from cupy_stand_in.arrays import launched, wrap
+from cupy_stand_in.arrays import launched, values_of, wrap
 from cupy_stand_in.device import at_address
 
 _DTYPES = {"s": "f", "d": "d", "c": "F", "z": "D"}
@@ -172,6 +172,16 @@ def _qr_batched(a, mode):
     tally.launch("copy", *["geqrf", "orgqr"] * len(a))
     result = np.linalg.qr(a._values, mode)
     return wrap(result) if mode == "r" else tuple(map(wrap, result))
+
+
+def _transform(name):
+    def routine(a, n=None, axis=-1, norm=None):
+        return wrap(launched("fft", getattr(np.fft, name), values_of(a), n, axis, norm))
+
+    return routine
+
+
+TRANSFORMS = {name: _transform(name) for name in ("fft", "ifft", "rfft", "irfft")}
 
 
 def _not_imitated(name):
