@@ -17,6 +17,7 @@ from anyeig_backends.cuda import gpu
 LAYERS = {
     "_base": 0,
     "_dense": 1,
+    "_filter": 1,
     "_functions": 2,
     "_krylov": 2,
     "_partial": 3,

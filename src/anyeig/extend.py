@@ -14,6 +14,7 @@ from anyeig._dense.refine import refine
 from anyeig._dense.rule import EighRule, pull_back
 from anyeig._dense.solve import Limits, solve
 from anyeig._dense.symmetry import clean
+from anyeig._filter import recursions
 from anyeig._functions import elementary, fermi
 from anyeig._functions.density import DensityResult
 from anyeig._functions.filling import fill_levels
@@ -28,7 +29,7 @@ __all__ = [  # noqa: RUF022
     "solve", "refine", "coupled_rows", "assemble", "pull_back", "gradients",
     "fill_levels", "solve_with_jet",
     "Limits", "Status", "level_widths", "clean",
-    "broadening", "divided", "elementary", "fermi", "grading", "phase", "ties",
+    "broadening", "divided", "elementary", "fermi", "grading", "phase", "recursions", "ties",
     "EighRule", "FactorRule",
     "Coordinates", "Operator", "Recurrence",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyeig import extend
-from anyeig_backends.cpu import derivatives, filling, solve
+from anyeig_backends.cpu import derivatives, filling, filtering, solve
 from anyeig_backends.cpu.host import Host
 from anyeig_backends.cpu.routes import route
 from anyeig_backends.cpu.threads import Team, default_thread_count
@@ -22,6 +22,9 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any]] = {
     extend.gradients: derivatives.gradients,
     extend.fermi.fermi_shift: filling.fermi_shift,
     extend.fill_levels: filling.fill_levels,
+    extend.recursions.filter_gains: filtering.filter_gains,
+    extend.recursions.propagate: filtering.propagate,
+    extend.recursions.propagate_variance: filtering.propagate_variance,
 }
 
 

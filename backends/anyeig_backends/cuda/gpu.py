@@ -129,6 +129,9 @@ KERNELS: dict[Callable[..., Any], Callable[..., Any] | None] = {
     extend.gradients: None,
     extend.fermi.fermi_shift: None,
     extend.fill_levels: _fill_levels,
+    extend.recursions.filter_gains: None,
+    extend.recursions.propagate: None,
+    extend.recursions.propagate_variance: None,
 }
 
 

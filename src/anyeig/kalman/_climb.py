@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array
 from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, select
-from anyeig.kalman._algebra import inner, matvec, outer, solve_definite
-from anyeig.kalman._objective import Objective, Parameters, Point
+from anyeig._filter.algebra import gram, inner, matvec, outer, sandwich, solve_definite
+from anyeig.kalman._objective import Objective, Point
+from anyeig.kalman._parameters import Parameters
 
 # Within this rise of the log-likelihood, the quadratic model is trusted. On 20 systems of 1200
 # steps, the number of evaluations was the same at 0.5, 3 and 30.
@@ -84,7 +85,7 @@ def maximize(
 
         trial = evaluate(xp.where(active[..., None], target, point.parameters))
         rise = trial.value - point.value
-        accepted = active & (rise > -ROUNDING * objective.series.n_observed)
+        accepted = active & (rise > -ROUNDING * objective.n_observed)
         # A leap that fails is followed by the plain step, at full length.
         length = xp.where(active & ~leaps, BACKTRACK * length, length)
         length = select(xp, ~accepted, length, 1.0)
@@ -113,7 +114,7 @@ def _newton_step(objective: Objective, point: Point, far: Array) -> tuple[Array,
         curvature = curvature + select(xp, far[..., None, None], damping)
         local = xp.where(far[..., None], (1 - LEAST_SHARE) * local, local)
     step = _constrained_step(space, local, point.score, curvature)
-    return matvec(point.axes.mT, step), _promise(xp, point.score, curvature, step)
+    return _unrotated(point, step), _promise(xp, point.score, curvature, step)
 
 
 def settle(space: Parameters, point: Point, tol: float) -> Point:
@@ -124,7 +125,7 @@ def settle(space: Parameters, point: Point, tol: float) -> Point:
     vanishing = (local < 0) | (pushed & (local * point.score > -2 * tol))
     kept = select(xp, ~vanishing, local) * space.identity
     value = point.value + xp.sum((kept - local) * point.score, axis=-1)
-    return point._replace(parameters=matvec(point.axes.mT, kept), value=value)
+    return point._replace(parameters=_unrotated(point, kept), value=value)
 
 
 def _damping(space: Parameters, local: Array, score: Array) -> Array:
@@ -202,13 +203,13 @@ def _interior_point(space: Parameters, point: Array, score: Array, curvature: Ar
         if not xp.any(active):
             break
         whiten = xp.linalg.inv(xp.where(active[..., None], factors, identity(xp, primal)))
-        inverse = whiten[0, ...].mT @ whiten[0, ...]
+        inverse = gram(xp, whiten[0, ...])
         mu = gap / order * (0.01 + (1 - length) ** 2) / 1.01
         barrier = hermitian_part(xp, space.congruence(inverse, dual))
         pull = mu * space.vector(inverse)
         change = solve_definite(xp, curvature + barrier, score - matvec(curvature, step) + pull)
         dual_change = space.matrix(pull - matvec(barrier, change)) - dual
-        changes = whiten @ xp.stack([space.matrix(change), dual_change]) @ whiten.mT
+        changes = sandwich(xp, whiten, xp.stack([space.matrix(change), dual_change]))
         lowest = xp.min(backend.eigh(changes, vectors=False)[0], axis=(0, -1))[..., None]
         length = select(xp, active, 1 / xp.maximum(-lowest / TO_BOUNDARY, xp.ones_like(lowest)))
         step = step + length * change
@@ -265,7 +266,7 @@ class Secants:
         ends = xp.stack([point.parameters, point.parameters + step])
         roots = space.function(ends, lambda x: xp.sqrt(select(xp, x > 0, x)))
         here, there = roots[0, ...], roots[1, ...]
-        gradient = 2 * space.product(here, matvec(point.axes.mT, point.score))
+        gradient = 2 * space.product(here, _unrotated(point, point.score))
         return Iterate(here, gradient, there - here)
 
     def _record(self, before: Iterate, after: Iterate, trusted: Array) -> Array:
@@ -291,6 +292,11 @@ class Secants:
         for change, weight in self._history:
             step = step + (shares.pop() - weight * _dot(change.gradient, step)) * change.position
         return step
+
+
+def _unrotated(point: Point, local: Array) -> Array:
+    """Return in the basis of the parameters a vector that is given along the point's axes."""
+    return (local[..., None, :] @ point.axes)[..., 0, :]
 
 
 def _dot(x: Array, y: Array) -> Array:

@@ -1,46 +1,59 @@
 """Maximum-likelihood estimates of Q and R."""
 
-from typing import Any, Generic, Literal, NamedTuple, TypeAlias
+import math
+from typing import Any, Generic, Literal, NamedTuple
 
 from anyeig._base.backend import Array, ArrayT, Nested
 from anyeig._base.errors import Cause, first_failure
-from anyeig._base.matrix import epsilon, select
+from anyeig._base.matrix import epsilon, identity, select
 from anyeig._base.options import check_choice, whole_number
+from anyeig._filter.algebra import concat, sandwich, transposed, zeros
+from anyeig._filter.recursions import DEGENERATE, steady_gain, times
 from anyeig.kalman._climb import Stopping, settle
+from anyeig.kalman._filtering import Filter, is_degenerate
 from anyeig.kalman._model import StateSpace, refuse, with_model
 from anyeig.kalman._multistart import SHORT_SERIES, Multistart, highest_maximum
-from anyeig.kalman._objective import Objective, Parameters, standard_errors, undetermined
-from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import DEGENERATE, is_degenerate, is_swamped, steady_gain
-
-Structure: TypeAlias = Literal["full", "diagonal"]
+from anyeig.kalman._objective import Objective, standard_errors, undetermined
+from anyeig.kalman._parameters import Parameters, Structure
+from anyeig.kalman._series import Noise, Series
+from anyeig.kalman._smoothing import Smoother
 
 # On a short series the information is a rough Hessian, and may understate the rise that remains.
 SHORT_TOLERANCE, LONG_TOLERANCE = 1e-6, 5e-5
 # A climb that stalls this close to a singular P was on its way to an infinite likelihood.
 STALLED = 1e-8
+# Beyond this many innovations from zero, a series is measured from a path near it.
+FAR = 1e6
+# Beside a known Q or R, the other starts at no less than this share of the series' own steps.
+LEAST_GUESS = 1e-4
 
 
 class NoiseFit(NamedTuple, Generic[ArrayT]):
     """The result of `fit_noise`. Arrays have the batch shape in front.
 
+    With `pool`, only `intercept` has it, and `gain` as far as the model has batch axes.
+
     Attributes
     ----------
     q, r : array
-        The estimates: symmetric, positive semidefinite, and possibly singular.
+        The estimates: symmetric, positive semidefinite, and possibly singular. One that was given
+        comes back as a matrix, or a stack of them if it was `PerStep`.
     log_likelihood : array
-        `kalman.log_likelihood` at the estimates.
+        `kalman.log_likelihood` at the estimates, of y − `intercept`. With `pool`, its sum.
     q_error, r_error : array
         Asymptotic standard error of each entry. Infinite where the data do not determine the
-        entry, and zero where the structure fixes it.
+        entry, and zero where it is given or the structure fixes it.
     gain : array, shape (..., n, p)
         The steady-state gain K of the update x ← x + K (y − C x). The predictor's gain is A K.
-        NaN in the rows of an explosive state that no output sees.
+        NaN if any of A, C, G, Q and R varies, and in the rows of an explosive state that no
+        output sees.
     identifiable : array of bool
         False if other Q and R of the same structure give the outputs the same distribution.
         The estimates are then one of many.
     n_evaluations : int
         How many times the likelihood and its derivatives were evaluated.
+    intercept : array, shape (..., p)
+        The constant in y. Zero unless it was asked for, or where a diffuse state can take it.
     """
 
     q: ArrayT
@@ -51,6 +64,7 @@ class NoiseFit(NamedTuple, Generic[ArrayT]):
     gain: ArrayT
     identifiable: ArrayT
     n_evaluations: int
+    intercept: ArrayT
 
 
 def fit_noise(
@@ -58,7 +72,12 @@ def fit_noise(
     a: Any,
     c: Any,
     *,
-    structure: Structure = "full",
+    q: Any = None,
+    r: Any = None,
+    structure: Structure | tuple[Structure, Structure] = "full",
+    pool: bool = False,
+    intercept: bool = False,
+    initial: Any = None,
     g: Any = None,
     inputs: Any = None,
     b: Any = None,
@@ -74,17 +93,27 @@ def fit_noise(
         x[t+1] = A x[t] + B u[t] + G w[t],    w ~ N(0, Q)
         y[t]   = C x[t] + D u[t] + v[t],      v ~ N(0, R)
 
-    The first state is stationary with mean zero if A is stable, and exactly diffuse otherwise.
-    No starting guess is needed. Time and memory are O(N).
+    Any matrix that is given may be `PerStep`. No starting guess is needed. Time is O(N), and
+    memory hardly grows with N.
 
     Parameters
     ----------
     y : array, shape (..., N, p) or (N,)
-        The outputs. NaN marks a missing value. Each series of a batch gets its own estimates.
+        The outputs. NaN marks a missing value.
     a, c : array, shapes (..., n, n) and (..., p, n)
         The dynamics.
-    structure : {"full", "diagonal"}
-        Whether Q and R may have entries off the diagonal.
+    q, r : array, optional
+        One of the two covariances, if it is known. It is held fixed.
+    structure : {"full", "diagonal", "scalar"}, or a pair for Q and for R
+        Which matrices the estimates may be. A scalar one is a multiple of the identity.
+    pool : bool
+        Fit one Q and one R to the whole batch, and not one to each series. Pad shorter trials
+        with NaN.
+    intercept : bool
+        Also fit a constant in each output of each series.
+    initial : (mean, covariance), optional
+        The first state, as in `log_likelihood`. By default it is stationary with mean zero if A
+        is constant and stable, and exactly diffuse otherwise.
     g : array, shape (..., n, m), optional
         The noise-shaping matrix G, which makes Q m × m. By default the identity.
     inputs : array, shape (..., N, k) or (N,), optional
@@ -109,7 +138,8 @@ def fit_noise(
     Raises
     ------
     ValueError
-        If the shapes do not fit together or are ambiguous, or there are too few samples.
+        If the shapes do not fit together or are ambiguous, there are too few samples, or A is
+        stable and the mean of y is plainly not zero, without `intercept`.
     LinAlgError
         If the likelihood has no maximum, or the iteration does not converge. In the second
         case the error's `result` holds the fit that was reached.
@@ -128,7 +158,16 @@ def fit_noise(
     >>> fit.q.round(1), fit.r.round(1)
     (array([[1.]]), array([[4.1]]))
     """
-    check_choice("structure", structure, Structure)
+    pair = tuple(structure) if isinstance(structure, tuple | list) else (structure, structure)
+    if len(pair) != 2:
+        raise ValueError(f"structure must be one name, or a pair for Q and R; got {structure!r}")
+    for own in pair:
+        check_choice("structure", own, Structure)
+    for name, flag in {"pool": pool, "intercept": intercept}.items():
+        check_choice(name, flag, Literal[True, False])
+    if q is not None and r is not None:
+        raise ValueError("q and r are both given, so no noise is left to fit. See log_likelihood.")
+    structures = (pair[0] if q is None else None), (pair[1] if r is None else None)
     max_iterations = whole_number("max_iterations", max_iterations, 1)
     check_choice("multistart", multistart, Multistart)
     if tol is not None and not tol > 0:
@@ -137,9 +176,14 @@ def fit_noise(
     def fit(model: StateSpace) -> tuple[NoiseFit, Array]:
         default = SHORT_TOLERANCE if model.y.shape[-2] <= SHORT_SERIES else LONG_TOLERANCE
         stop = Stopping(default if tol is None else tol, max_iterations)
-        return _fit(model.constant(), structure, multistart, stop)
+        series, xp = Series(model.constant(), pool), model.backend.xp
+        sizes = series.n if model.g is None else model.g.shape[-1], series.p
+        space = Parameters(model.backend, model.a, sizes, structures)
+        result, shortfall = _fit(Objective(series, space, pool, intercept), multistart, stop)
+        return result, xp.reshape(shortfall, ()) if pool else shortfall
 
-    backend, (result, shortfall) = with_model(fit, y=y, a=a, c=c, g=g, inputs=inputs, b=b, d=d)
+    model = {"y": y, "a": a, "c": c, "q": q, "r": r, "g": g, "inputs": inputs, "b": b, "d": d}
+    backend, (result, shortfall) = with_model(fit, "yac", "acgbdqr", initial=initial, **model)
     index = first_failure(backend, shortfall != 0)
     if index is not None:
         message = (
@@ -151,25 +195,22 @@ def fit_noise(
     return result
 
 
-def _fit(
-    model: StateSpace, structure: Structure, multistart: Multistart, stop: Stopping
-) -> tuple[NoiseFit, Array]:
+def _fit(objective: Objective, multistart: Multistart, stop: Stopping) -> tuple[NoiseFit, Array]:
     """Return the fit, and the rise that it still lacks: zero where it has converged."""
+    series, space, model = objective.series, objective.space, objective.series.model
     backend, xp = model.backend, model.backend.xp
-    m, p = model.g.shape[-1], model.c.shape[-2]
-    space = Parameters(backend, model.a, m, p, full=structure == "full")
-    series = Series(model)
-    _check_sample_size(series, space, model.batch)
     # Noise smaller than the rounding of y itself is no evidence of noise.
-    resolution = 4 * epsilon(xp, model.y) * xp.max(xp.abs(model.y.mT), axis=-1) / series.output_unit
+    resolution = 4 * epsilon(xp, model.y) * series.largest()
+    guess, smoother, offset = _first_guess(objective, resolution)
+    climb, information = highest_maximum(objective, guess, smoother, multistart, stop)
+    optimum, series = settle(space, climb.point, stop.tol), objective.series
 
-    objective = Objective(series, space, len(model.batch))
-    guess = xp.broadcast_to(space.identity, (*model.batch, space.count))
-    climb, information = highest_maximum(objective, guess, resolution, multistart, stop)
-    optimum = settle(space, climb.point, stop.tol)
-
-    q, r = space.split(space.matrix(optimum.parameters))
-    noise = series.noise(q, r)
+    noise = objective.noise(optimum.parameters)
+    last = Filter(series, noise, intercept=objective.intercept)
+    if objective.intercept:
+        offset = offset + last.run().intercept()
+    elif "a" not in model.varying:
+        _check_mean(objective, noise)
     converged = climb.remaining <= stop.tol
     share = select(xp, converged, xp.full_like(optimum.value, DEGENERATE), STALLED)
     unbounded = is_degenerate(series, noise, share[..., None], resolution**2)
@@ -178,37 +219,134 @@ def _fit(
         "is singular to working precision: some combination of the outputs has next to no noise. "
         "Drop one of those outputs."
     )
-    swamped = is_swamped(series, noise)
-    refuse(backend, swamped, Cause.NOT_DEFINITE, "the fitted covariance of y", message)
+    refuse(backend, last.is_swamped(), Cause.NOT_DEFINITE, "the fitted covariance of y", message)
+
+    def result(x: Array, core: int) -> Array:
+        own = x.shape[x.ndim - core :]
+        x = xp.reshape(x, own) if objective.pool else xp.broadcast_to(x, (*model.batch, *own))
+        return xp.astype(x, x.dtype if x.dtype == xp.bool else model.dtype)
+
+    def as_given(name: str) -> Array:
+        x = getattr(model, name)
+        return xp.astype(x if name in model.varying else x[..., 0, :, :], model.dtype)
 
     flat = undetermined(objective, information)
-    q_error, r_error = space.split(standard_errors(objective, optimum, flat))
-    gain = steady_gain(series, noise) * series.state_unit[..., None]
-    result = NoiseFit(
-        q=xp.astype(q * series.q_unit, model.dtype),
-        r=xp.astype(r * series.r_unit, model.dtype),
-        log_likelihood=xp.astype(optimum.value, model.dtype),
-        q_error=xp.astype(q_error * series.q_unit, model.dtype),
-        r_error=xp.astype(r_error * series.r_unit, model.dtype),
-        gain=xp.astype(gain / series.output_unit[..., None, :], model.dtype),
-        identifiable=~xp.any(flat, axis=-1),
-        n_evaluations=objective.evaluations,
+    q, r = (
+        result(x[..., 0, :, :], 2) if getattr(model, name) is None else as_given(name)
+        for name, x in zip("qr", noise, strict=False)
     )
-    return result, select(xp, ~converged, climb.remaining)
+    q_error, r_error = objective.blocks(standard_errors(objective, optimum, flat))
+    fit = NoiseFit(
+        q=q,
+        r=r,
+        log_likelihood=result(optimum.value, 0),
+        q_error=result(q_error, 2),
+        r_error=result(r_error, 2),
+        gain=xp.astype(_gain(objective, noise), model.dtype),
+        identifiable=result(~xp.any(flat, axis=-1), 0),
+        n_evaluations=objective.evaluations,
+        intercept=xp.astype(offset + zeros(xp, model.a, *model.batch, series.p), model.dtype),
+    )
+    return fit, select(xp, ~converged, climb.remaining)
 
 
-def _check_sample_size(series: Series, space: Parameters, batch: tuple[int, ...]) -> None:
-    backend, xp = series.backend, series.xp
-    index = first_failure(backend, series.counts == 0)
+def _first_guess(objective: Objective, resolution: Array) -> tuple[Array, Smoother, Array]:
+    """Return a multiple of the identity, the series smoothed there, and what was taken from y."""
+    series, space, xp = objective.series, objective.space, objective.series.xp
+    guess = xp.broadcast_to(space.identity, (*objective.batch, space.count))
+    smoother, offset = objective.smoother(guess), 0.0
+    _check_sample_size(objective, smoother)
+    scale = objective.total(smoother.squares) / objective.total(smoother.freedom)
+    variances = scale[..., None] * series.output_unit**2
+    is_bounded = xp.isfinite(smoother.log_det + scale)
+    if None in space.structures:
+        scale = select(xp, scale > LEAST_GUESS, scale, LEAST_GUESS)
+    else:
+        is_bounded = is_bounded & xp.any(variances > resolution**2, axis=-1)
+    refuse(series.backend, ~is_bounded, Cause.UNBOUNDED_LIKELIHOOD, "the likelihood of y")
+    if xp.any(resolution**2 > (4 * epsilon(xp, guess) * FAR) ** 2 * variances):
+        objective.series, offset = _centered(objective.smoother(guess, with_states=True))
+    return scale[..., None] * guess, smoother, offset
+
+
+def _centered(smoother: Smoother) -> tuple[Series, Array]:
+    """Measure y from its intercept, and the states from a path near them. Also return the first.
+
+    The likelihood stays the same. A series far from zero otherwise leaves rounding errors that
+    change with Q and R.
+    """
+    series, backend, xp = smoother.series, smoother.series.backend, smoother.series.xp
+    path = concat(xp, [stretch.own.states for stretch, _, _ in smoother.backwards()][::-1], -2)
+    a, c, _, _, y, drive = series.steps(slice(0, series.n_steps))
+    offset, mean = smoother.intercept(), series.model.mean
+    jumps = times(backend, path, transposed(xp, a)) - xp.roll(path, -1, axis=-2)
+    y = (y - offset[..., None, None, :]) - times(backend, path, transposed(xp, c))
+    centered = series.with_model(
+        y=y[..., 0, :, :],
+        inputs=(jumps if drive is None else jumps + drive)[..., 0, :, :],
+        b=identity(xp, a)[None, ...],
+        d=None,
+        mean=(0.0 if mean is None else mean) - path[..., 0, :],
+    )
+    return centered, offset
+
+
+def _gain(objective: Objective, noise: Noise) -> Array:
+    series, model, xp = objective.series, objective.series.model, objective.series.xp
+    if model.varying - {"b", "d"}:
+        batch = () if objective.pool else model.batch
+        return zeros(xp, model.a, *batch, series.n, series.p) + xp.nan
+    arrays = series.a, model.c, sandwich(xp, model.g, noise.q), noise.r, series.spread(noise)
+    gain = steady_gain(series.backend, *arrays)
+    if series.untracked is not None:
+        gain = select(xp, ~series.untracked[..., None], gain, xp.nan)
+    if objective.pool and math.prod(gain.shape[:-2]) == 1:
+        return xp.reshape(gain, gain.shape[-2:])
+    return gain
+
+
+def _check_mean(objective: Objective, noise: Noise) -> None:
+    """Refuse a mean that a stable A cannot have. The fit would blow Q up to explain it."""
+    series, xp, is_stable = objective.series, objective.series.xp, objective.series.is_stable()
+    if not xp.any(is_stable):
+        return
+    freed = Filter(series, noise, intercept=True).run()
+    explained, squares, count, freedom = (
+        objective.total(select(xp, is_stable, x))
+        for x in (
+            freed.explained(),
+            freed.squares,
+            series.n_observed,
+            xp.ones_like(freed.squares) * series.p,
+        )
+    )
+    ratio = count * xp.log1p(explained / xp.abs(squares))
+    # By chance, twice the log-likelihood rises that much once in 10⁹ series. A model that is only
+    # roughly right does worse, so on a long series the rise must grow with its length too.
+    is_plain = (ratio > freedom + 8 * xp.sqrt(freedom) + 27) & (ratio > xp.sqrt(count))
+    index = first_failure(series.backend, is_plain)
+    if index is not None:
+        raise ValueError(
+            f"the mean of y{'' if objective.pool else list(index) or ''} is plainly not zero, "
+            "as it would be under this stable a. Pass intercept=True to fit it."
+        )
+
+
+def _check_sample_size(objective: Objective, smoother: Smoother) -> None:
+    series, xp = objective.series, objective.series.xp
+    index = first_failure(series.backend, objective.total(series.counts, 1) == 0)
     if index is not None:
         *place, output = index
+        subject = f"y{'' if objective.pool else place or ''}"
         raise ValueError(
-            f"output {output} of y{place or ''} is NaN throughout. Drop it, and its row of c."
+            f"output {output} of {subject} is NaN throughout. Drop it, and its row of c."
         )
-    freedom = xp.broadcast_to(series.freedom, batch)
-    index = first_failure(backend, freedom <= space.count)
+    freedom = objective.total(smoother.freedom - objective.intercept * series.p)
+    freedom = xp.broadcast_to(freedom, objective.batch)
+    index = first_failure(series.backend, freedom <= objective.space.count)
     if index is not None:
         raise ValueError(
-            f"y{list(index) or ''} has too few samples: {space.count} parameters need more than "
-            f"the {int(freedom[index])} values that are observed and not used up by a diffuse start"
+            f"y{'' if objective.pool else list(index) or ''} has too few samples: "
+            f"{objective.space.count} parameters need more than the {int(freedom[index])} values "
+            "that are observed and not used up by a diffuse start or an intercept"
         )

@@ -3,21 +3,17 @@
 import math
 from typing import Any, Literal, TypeAlias
 
-from anyeig._base.backend import Array, ArrayT, Backend, Nested, device
+from anyeig._base.backend import Array, Arrays, ArrayT, Backend, Nested
 from anyeig._base.errors import Cause, check_room
 from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, select, to_basis
 from anyeig._base.options import check_choice, whole_number
 from anyeig._dense.eigh import eigh
-from anyeig.kalman._algebra import concat, flatten, gramian, matvec, outer, zeros
-from anyeig.kalman._model import StateSpace, check_constant, refuse, with_model
+from anyeig._filter.algebra import concat, flatten, matvec, outer, sandwich, transposed, zeros
+from anyeig._filter.recursions import in_full, propagate
+from anyeig._filter.scan import covariance_scan
+from anyeig.kalman._filtering import Filter, gaussian_log_density
+from anyeig.kalman._model import StateSpace, refuse, with_model
 from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import (
-    Smoother,
-    gaussian_log_density,
-    is_degenerate,
-    is_swamped,
-    normalized,
-)
 
 LikelihoodMethod: TypeAlias = Literal["filter", "cholesky", "eigh", "fpl"]
 
@@ -35,6 +31,7 @@ def log_likelihood(
     q: Any,
     r: Any,
     *,
+    initial: Any = None,
     burn_in: int | None = None,
     method: LikelihoodMethod = "filter",
     g: Any = None,
@@ -44,7 +41,8 @@ def log_likelihood(
 ) -> ArrayT:
     """Return the Gaussian log-likelihood −½ (N p ln 2π + ln det P + Yᵀ P⁻¹ Y) of a series.
 
-    It is differentiable in every array argument, also where Q or R is singular.
+    It is differentiable in every array argument, also where Q or R is singular. Any matrix may be
+    `PerStep`.
 
     Parameters
     ----------
@@ -54,12 +52,14 @@ def log_likelihood(
         The dynamics.
     q, r : array, shapes (..., n, n) and (..., p, p)
         Covariances of the process and measurement noise. A vector stands for a diagonal.
+    initial : (mean, covariance), shapes (..., n) and (..., n, n), optional
+        The first state, before y[0] is seen. By default it is stationary if A is constant and
+        stable, and exactly diffuse otherwise.
     burn_in : int, optional
-        The state was zero this many steps before the first output. By default it is stationary
-        if A is stable, and exactly diffuse otherwise.
+        Instead of `initial`: the state was zero this many steps before the first output.
     method : {"filter", "cholesky", "eigh", "fpl"}
-        "filter" takes O(N) time and memory. The others factorise `output_covariance` in O(N³)
-        time, by Cholesky, `eigh` or `partial_eigh(method="fpl")`, and have no diffuse start.
+        "filter" takes O(N) time and little memory. The others factorise `output_covariance` in
+        O(N³) time, by Cholesky, `eigh` or `partial_eigh(method="fpl")`, and have no diffuse start.
     g, inputs, b, d : array, optional
         As in `fit_noise`.
 
@@ -82,18 +82,24 @@ def log_likelihood(
     check_choice("method", method, LikelihoodMethod)
 
     def evaluate(model: StateSpace) -> Array:
-        xp = model.backend.xp
-        value = _by_filter(model) if method == "filter" else _by_definition(model, method)
-        message = (
-            "is singular to working precision, or it overflows. Some combination of the outputs "
-            "gets too little noise from q and r: add some to the diagonal of r."
-        )
-        failed = ~xp.isfinite(value)
-        refuse(model.backend, failed, Cause.NOT_DEFINITE, "the covariance of y", message)
-        return xp.astype(value, model.dtype)
+        series = Series(model)
+        if method != "filter":
+            return checked_log_likelihood(model, _by_definition(series, method))
+        sweep = Filter(series, series.noise(model.q, model.r)).run()
+        return checked_log_likelihood(model, sweep.log_likelihood())
 
-    _, result = with_model(evaluate, burn_in, y=y, a=a, c=c, q=q, r=r, g=g, inputs=inputs, b=b, d=d)
-    return result
+    model = {"y": y, "a": a, "c": c, "q": q, "r": r, "g": g, "inputs": inputs, "b": b, "d": d}
+    return with_model(evaluate, "yacqr", "acgbd", initial=initial, burn_in=burn_in, **model)[1]
+
+
+def checked_log_likelihood(model: StateSpace, value: Array) -> Array:
+    xp = model.backend.xp
+    message = (
+        "is singular to working precision, or it overflows. Some combination of the outputs "
+        "gets too little noise from q and r: add some to the diagonal of r."
+    )
+    refuse(model.backend, ~xp.isfinite(value), Cause.NOT_DEFINITE, "the covariance of y", message)
+    return xp.astype(value, model.dtype)
 
 
 def output_covariance(
@@ -103,12 +109,14 @@ def output_covariance(
     r: Any,
     n_steps: int,
     *,
+    initial: Any = None,
     burn_in: int | None = None,
     g: Any = None,
 ) -> ArrayT:
     """Return the covariance P = 𝕆 (I ⊗ Q) 𝕆ᵀ + I ⊗ R of `n_steps` stacked outputs.
 
-    Block (t, i) of 𝕆 is C A^(K+t−1−i) for i < K + t, where K is the burn-in.
+    Block (t, i) of 𝕆 is C A^(K+t−1−i) for i < K + t, where K is the burn-in. Any matrix may be
+    `PerStep`.
 
     Parameters
     ----------
@@ -118,9 +126,8 @@ def output_covariance(
         Covariances of the process and measurement noise. A vector stands for a diagonal.
     n_steps : int
         The number of outputs, N.
-    burn_in : int, optional
-        The state was zero this many steps before the first output. By default it is
-        stationary, which needs a stable A.
+    initial, burn_in : optional
+        As in `log_likelihood`. Without either, A must be constant and stable.
     g : array, shape (..., n, m), optional
         Noise-shaping matrix: the process noise is G w, and `q` is m × m.
 
@@ -140,36 +147,24 @@ def output_covariance(
     n_steps = whole_number("n_steps", n_steps, 1)
 
     def form(model: StateSpace) -> Array:
-        for name in "acg":
-            check_constant(name, getattr(model, name), n_steps, f"{name}[:, None]")
-        covariance = _stacked_covariance(model, n_steps)
-        return model.backend.xp.astype(covariance, model.dtype, copy=False)
+        return model.backend.xp.astype(_stacked_covariance(Series(model)), model.dtype, copy=False)
 
-    backend, result = with_model(form, burn_in, a=a, c=c, q=q, r=r, g=g)
+    start = {"initial": initial, "burn_in": burn_in}
+    backend, result = with_model(
+        form, "acqr", "acg", n_steps=n_steps, a=a, c=c, q=q, r=r, g=g, **start
+    )
     failed = ~backend.xp.all(backend.xp.isfinite(result), axis=(-2, -1))
     message = "overflows. Take fewer steps, or scale q and r down."
     refuse(backend, failed, Cause.OVERFLOW, "P", message)
     return result
 
 
-def _by_filter(model: StateSpace) -> Array:
-    series, xp = Series(model), model.backend.xp
-    noise = series.noise(model.q / series.q_unit, model.r / series.r_unit)
-    unit_noise, size = normalized(series, noise)
-    smoother = Smoother(series, unit_noise)
-    log_det = smoother.log_det + series.freedom * xp.log(size) + series.log_jacobian
-    value = gaussian_log_density(series.n_observed, log_det, smoother.squares / size)
-    is_lost = is_degenerate(series, unit_noise) | is_swamped(series, noise, smoother)
-    return select(xp, ~is_lost, value, xp.nan)
-
-
-def _by_definition(model: StateSpace, method: LikelihoodMethod) -> Array:
+def _by_definition(series: Series, method: LikelihoodMethod) -> Array:
     """Return the log-likelihood from a factorisation of the whole of P; NaN if it is singular."""
-    backend, xp = model.backend, model.backend.xp
-    covariance = _stacked_covariance(model, model.y.shape[-2])
-    y = flatten(xp, model.y if model.drive is None else model.y - _forced_response(model))
-    has_gaps = model.observed is not None
-    observed = flatten(xp, model.observed) if has_gaps else xp.ones_like(y, dtype=xp.bool)
+    backend, xp = series.backend, series.xp
+    covariance, y = _stacked_covariance(series), flatten(xp, _deviations(series))
+    has_gaps = series.observed is not None
+    observed = flatten(xp, series.observed) if has_gaps else xp.ones_like(y, dtype=xp.bool)
 
     # Unlike P, the correlation matrix has eigenvalues that do not depend on the outputs' units.
     variances = select(xp, observed, backend.detach(diagonal(xp, covariance)), 1.0)
@@ -202,7 +197,7 @@ def _decorrelate(
 
             pairs = partial_eigh(constant, matrix.shape[-1], method="fpl", tol=FPL_TOLERANCE)
             values, vectors = pairs.eigenvalues, pairs.eigenvectors
-        y = matvec(vectors.mT, y)
+        y = matvec(transposed(xp, vectors), y)
         if not backend.is_tracked(matrix):
             return values, y
         # Eigenvectors have no derivative at a tie, and P often has ties. So they stay fixed,
@@ -210,60 +205,62 @@ def _decorrelate(
         matrix = to_basis(xp, vectors, matrix)
     lower = backend.cholesky(matrix)
     roots = diagonal(xp, lower)
-    return roots**2, roots * matvec(backend.invert_upper(lower.mT).mT, y)
+    return roots**2, roots * (y[..., None, :] @ backend.invert_upper(transposed(xp, lower)))[
+        ..., 0, :
+    ]
 
 
-def _stacked_covariance(model: StateSpace, n_steps: int) -> Array:
-    """Form P in O(N²): for t ≥ s, its block (t, s) is C A^(t−s) cov(x[s]) Cᵀ."""
-    xp, p = model.backend.xp, model.c.shape[-2]
+def _stacked_covariance(series: Series) -> Array:
+    """Form P in O(N²), by joining the steps in pairs, then those pairs, and so on."""
+    model, xp, count = series.model, series.xp, series.n_steps
+    order = count * series.p
     check_room(
         model.backend,
         model.a,
-        8 * COVARIANCE_COPIES * math.prod(model.batch) * (n_steps * p) ** 2,
-        f"forming P of shape {(*model.batch, n_steps * p, n_steps * p)}",
+        8 * COVARIANCE_COPIES * math.prod(model.batch) * order**2,
+        f"forming P of shape {(*model.batch, order, order)}",
         'Take fewer steps. fit_noise and log_likelihood(method="filter") never form P.',
     )
-    noise = model.g @ model.q @ model.g.mT
-    proper, n_terms = model.start()
-    refuse(model.backend, ~proper, Cause.NOT_STABLE, "a")
-    start = gramian(xp, model.a, noise, n_terms)
-    start = select(xp, proper[..., None, None], start, xp.nan)[..., None, :, :]
-    powers = _powers(xp, model.a, n_steps)
-    added = powers @ noise[..., None, :, :] @ powers.mT
-    added = xp.cumulative_sum(added, axis=-3, include_initial=True)[..., :n_steps, :, :]
-    c = model.c[..., None, :, :]
-    cross = (powers @ start @ powers.mT + added) @ c.mT
-    by_lag = (c @ powers)[..., :, None, :, :] @ cross[..., None, :, :, :]
-    by_lag = xp.reshape(by_lag, (*by_lag.shape[:-4], n_steps**2, p, p))
-
-    steps = xp.arange(n_steps, device=device(start))
-    t, s = steps[:, None], steps[None, :]
-    blocks = xp.take(by_lag, xp.reshape(xp.abs(t - s) * n_steps + xp.minimum(t, s), (-1,)), axis=-3)
-    blocks = xp.reshape(blocks, (*blocks.shape[:-3], n_steps, n_steps, p, p))
-    t, s = t[..., None, None], s[..., None, None]
-    r = select(xp, t == s, model.r[..., None, None, :, :])
-    blocks = xp.where(t >= s, blocks, blocks.mT) + r
-    matrix = xp.reshape(xp.moveaxis(blocks, -3, -2), (*blocks.shape[:-4], n_steps * p, n_steps * p))
-    return hermitian_part(xp, matrix)
+    start = series.noise(model.q, model.r).start if model.covariance is None else model.covariance
+    if series.is_diffuse is not None:
+        message = "varies, so its start is diffuse. Pass initial." if "a" in model.varying else None
+        refuse(model.backend, series.is_diffuse, Cause.NOT_STABLE, "a", message)
+        start = select(xp, ~series.is_diffuse[..., None, None], start, xp.nan)
+    noise = sandwich(xp, model.g, model.q)
+    states = covariance_scan(xp, model.a, noise, count, start[..., None, :, :])[..., :-1, :, :]
+    cross = hermitian_part(xp, states) @ transposed(xp, model.c)
+    runs = model.c @ cross + model.r, model.c, model.a @ cross, model.a
+    runs, left_over = tuple(in_full(xp, x, count) for x in runs), []
+    while count > 1:
+        if count % 2:
+            left_over.insert(0, tuple(x[..., -1:, :, :] for x in runs))
+        early, late = (tuple(x[..., i : count - 1 + i : 2, :, :] for x in runs) for i in (0, 1))
+        runs, count = _join_runs(xp, early, late), count // 2
+    for late in left_over:
+        runs = _join_runs(xp, runs, late)
+    return hermitian_part(xp, runs[0][..., 0, :, :])
 
 
-def _powers(xp: Any, a: Array, count: int) -> Array:
-    """Return A⁰, A¹, … along a new third axis from the end."""
-    power = a[..., None, :, :]
-    powers = xp.broadcast_to(identity(xp, a), power.shape)
-    while powers.shape[-3] < count:
-        powers, power = xp.concat([powers, powers @ power], axis=-3), power @ power
-    return powers[..., :count, :, :]
+def _join_runs(xp: Any, early: Arrays, late: Arrays) -> Arrays:
+    """Join runs of steps. A run has the covariance of its outputs, their response to the state
+    that enters, their covariance with the state that leaves, and the transition between those."""
+    (own, response, cross, transition), between = early, late[1] @ early[2]
+    rows = [own, transposed(xp, between)], [between, late[0]]
+    return (
+        concat(xp, [concat(xp, row, axis=-1) for row in rows], axis=-2),
+        concat(xp, [response, late[1] @ transition], axis=-2),
+        concat(xp, [late[3] @ cross, late[2]], axis=-1),
+        late[3] @ transition,
+    )
 
 
-def _forced_response(model: StateSpace) -> Array:
-    """Return the outputs (..., N, p) that the drive alone causes, from a state of zero."""
-    xp, n_steps = model.backend.xp, model.drive.shape[-2]
-
-    def delayed(rows: Array, lag: int) -> Array:
-        return concat(xp, [zeros(xp, rows, lag, rows.shape[-1]), rows[..., : n_steps - lag, :]], -2)
-
-    states, power, lag = delayed(model.drive, 1), model.a, 1
-    while lag < n_steps:
-        states, power, lag = states + delayed(states, lag) @ power.mT, power @ power, 2 * lag
-    return states @ model.c.mT
+def _deviations(series: Series) -> Array:
+    """Return the outputs (..., N, p) less their means."""
+    xp, mean = series.xp, series.model.mean
+    a, c, _, _, y, drive = series.steps(slice(0, series.n_steps))
+    if drive is not None or mean is not None:
+        length = max(a.shape[-3], c.shape[-3])
+        table = transposed(xp, concat(xp, [in_full(xp, x, length) for x in (a, c)], axis=-2))
+        start = zeros(xp, a, 1, series.n) if mean is None else mean
+        y = y - propagate(series.backend, table, y[..., :0], drive, start)[1]
+    return y[..., 0, :, :]

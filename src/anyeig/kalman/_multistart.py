@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
 from anyeig._base.backend import Array, device
-from anyeig._base.errors import Cause
-from anyeig._base.matrix import diagonal, select
-from anyeig.kalman._algebra import eye, in_parts, matvec
+from anyeig._base.matrix import select
+from anyeig._filter.algebra import eye, gram, in_parts, matvec
 from anyeig.kalman._climb import Climb, Stopping, choose, maximize
-from anyeig.kalman._model import refuse
-from anyeig.kalman._objective import Objective, Parameters, Point
+from anyeig.kalman._objective import Objective, Point
+from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Series
-from anyeig.kalman._whittle import Whittle
+from anyeig.kalman._smoothing import Smoother
+from anyeig.kalman._whittle import Whittle, window
 
 Multistart: TypeAlias = Literal[None, True, False]
 
@@ -39,28 +39,23 @@ SAME = 0.5
 
 
 def highest_maximum(
-    objective: Objective, guess: Array, resolution: Array, multistart: Multistart, stop: Stopping
+    objective: Objective, guess: Array, smoother: Smoother, multistart: Multistart, stop: Stopping
 ) -> tuple[Climb, Array]:
     """Return the highest climb, and the information at the guess, a multiple of the identity."""
     series, space, xp = objective.series, objective.space, objective.series.xp
-    smoother = objective.smoother(guess)
-    size = xp.mean(diagonal(xp, series.noise(*space.split(space.matrix(guess))).step), axis=-1)
-    scale = smoother.squares / series.freedom / size
-    has_noise = scale > xp.min(resolution, axis=-1) ** 2
-    unbounded = ~(xp.isfinite(smoother.log_det + scale) & has_noise)
-    refuse(series.backend, unbounded, Cause.UNBOUNDED_LIKELIHOOD, "the likelihood of y")
-    series.center(smoother.states())
-    guess = scale[..., None] * guess
     most = space.order if multistart or space.count <= FEW_PARAMETERS else FEW_CORNERS
     points = guess[None, ...] if multistart is False else _starts(space, guess, most)
+    is_plain = not (
+        series.model.varying or objective.pool or {None, "scalar"} & {*space.structures}
+    )
     is_exact = multistart or series.n_steps <= SHORT_SERIES or _has_less(series, SPARSE)
-    whittle = None if is_exact else Whittle(series, space, smoother)
-    del smoother  # its memory
+    whittle = Whittle(objective, smoother) if is_plain and not is_exact else None
+    smoother.forget()
     is_patchy = whittle is not None and _is_patchy(series)
     # Gaps can leave a parameter undetermined, which the stand-in does not know.
     if whittle is None or is_patchy:
         first = objective.at(guess)
-        information = first.axes.mT @ first.information @ first.axes
+        information = gram(xp, first.axes, first.information @ first.axes)
     else:
         information = whittle.information()
     if whittle is None:
@@ -76,8 +71,9 @@ def _starts(space: Parameters, guess: Array, most: int) -> Array:
     """
     xp, m, p = space.xp, space.n_noises, space.order - space.n_noises
     owners = [i % most for i in range(m)] + [most + i % most for i in range(p)]
-    corners = [[DOMINANCE if i == corner else 1.0 for i in owners] for corner in sorted({*owners})]
+    corners = [[1.0 if i == top else 1 / DOMINANCE for i in owners] for top in sorted({*owners})]
     rows = [[1.0] * (m + p), *corners, [QUIET] * m + [1.0] * p]
+    rows = [row for i, row in enumerate(rows) if row not in rows[:i]]
     factors = xp.asarray(rows, dtype=guess.dtype, device=device(guess))
     factors = factors @ eye(xp, guess, space.order, space.count)
     return xp.reshape(factors, (len(rows), *[1] * (guess.ndim - 1), space.count)) * guess
@@ -86,7 +82,7 @@ def _starts(space: Parameters, guess: Array, most: int) -> Array:
 def climb_all(objective: Objective, starts: Array, stop: Stopping) -> Climb:
     """Climb the likelihood from all `starts`, and keep the highest maximum."""
     series, xp = objective.series, objective.space.xp
-    each = math.prod(starts.shape[1:-1]) * series.n_steps * (series.n + series.p) ** 2
+    each = math.prod(series.model.batch) * series.n_steps * (series.n + series.p) ** 2
     climbs: list[Climb] = []
     stop = stop._replace(polish=POLISH_STEPS)
     for part in in_parts(starts, each, MOST_IN_STEPS):
@@ -104,12 +100,12 @@ def _race(
     What fills long gaps can hide a maximum. With `refill`, there is a second race, in which the
     winner of the first fills them.
     """
-    space, xp = objective.space, objective.space.xp
+    xp = objective.space.xp
     climbs: list[Climb] = []
     for _ in range(1 + refill):
         if climbs:
             winner = _highest(xp, climbs, stop.tol).point.parameters
-            whittle = Whittle(objective.series, space, objective.smoother(winner))
+            whittle = Whittle(objective, objective.smoother(winner))
         found = [climb.point.parameters[None, ...] for climb in climbs]
         first = whittle.at(xp.concat([*found, starts]))
         ends = maximize(objective, whittle.at, first, RACE).point
@@ -156,10 +152,18 @@ def _is_patchy(series: Series) -> bool:
     if series.observed is None:
         return False
     xp = series.xp
-    seen = xp.cumulative_sum(series.observed_by_step(), axis=-2)
+    seen = xp.cumulative_sum(
+        xp.astype(series.observed[..., : window(series), :], xp.int32), axis=-2
+    )
     has_hole = xp.any(seen[..., WINDOW:, :] - seen[..., :-WINDOW, :] < WINDOW / 2)
     return bool(has_hole) or _has_less(series, PATCHY)
 
 
 def _has_less(series: Series, share: float) -> bool:
-    return bool(series.xp.any(series.counts < share * series.n_steps))
+    """Tell whether some output has less than this share of the steps that the stand-in reads."""
+    if series.observed is None:
+        return False
+    xp, count = series.xp, window(series)
+    return bool(
+        xp.any(xp.count_nonzero(series.observed[..., :count, :], axis=-2) < int(share * count))
+    )

@@ -1,109 +1,36 @@
 """The log-likelihood as a function of the free parameters of Q and R, and their uncertainty."""
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from anyeig._base.backend import Array, Backend, device
-from anyeig._base.errors import check_room
-from anyeig._base.matrix import diagonal, hermitian_part, identity, indices, recompose, select
-from anyeig.kalman._algebra import block_diagonal, eye, flatten, matvec, null_projector, outer
-from anyeig.kalman._series import Noise, Series
-from anyeig.kalman._smoother import Smoother, gaussian_log_density, normalized
-
-# A fit holds at least this many float64 arrays as large as the basis.
-BASIS_COPIES = 4
+from anyeig._base.backend import Array
+from anyeig._base.matrix import diagonal, hermitian_part, identity, select
+from anyeig._filter.algebra import (
+    block_diagonal,
+    eye,
+    flatten,
+    gram,
+    matvec,
+    null_projector,
+    outer,
+    reciprocal,
+    sandwich,
+    zeros,
+)
+from anyeig.kalman._filtering import gaussian_log_density
+from anyeig.kalman._parameters import Parameters
+from anyeig.kalman._series import Noise, Series, mean_over_time
+from anyeig.kalman._smoothing import Moments, Smoother
 
 # This share of its diagonal lifts the information above its rounding errors.
 RIDGE = 1e-11
 # A unit of noise that adds less than this to the variance of the outputs adds only rounding.
 HIDDEN = 1e-13
+LONG_HORIZON = 256  # steps, within which noise that is not hidden reaches the outputs
 
 # An eigenvalue of the equilibrated information below this is rounding error.
 FLAT = 1e-11
 # A parameter takes part in a flat direction if it has this share of the squared length.
 INVOLVED = 1e-8
-
-
-class Parameters:
-    """An orthonormal basis of the matrices diag(Q, R) that a structure allows.
-
-    Q is m × m and R is p × p. The diagonal entries come first.
-    """
-
-    def __init__(self, backend: Backend, like: Array, m: int, p: int, *, full: bool) -> None:
-        self.backend, self.xp, self.n_noises = backend, backend.xp, m
-        self.order = order = m + p
-        entries = [(i, i) for i in range(order)]
-        if full:
-            blocks = (range(m), range(m, order))
-            entries += [(i, j) for block in blocks for i in block for j in block if j < i]
-        self.count = len(entries)
-        self.is_diagonal = self.count == order
-        check_room(
-            backend,
-            like,
-            8 * BASIS_COPIES * self.count * order**2,
-            f"fitting {self.count:,} parameters",
-            'Fit fewer, with structure="diagonal" or g.',
-        )
-        rows = [[0.0] * order**2 for _ in entries]
-        for row, (i, j) in zip(rows, entries, strict=True):
-            row[i * order + j] = row[j * order + i] = 1.0 if i == j else math.sqrt(0.5)
-        self._rows = self.xp.asarray(rows, dtype=like.dtype, device=device(like))
-        self.basis = self.xp.reshape(self._rows, (self.count, order, order))
-        self.identity = self.vector(identity(self.xp, self.basis))
-
-    def matrix(self, vector: Array) -> Array:
-        return self.xp.reshape(vector @ self._rows, (*vector.shape[:-1], self.order, self.order))
-
-    def vector(self, matrix: Array) -> Array:
-        return flatten(self.xp, matrix) @ self._rows.mT
-
-    def split(self, matrix: Array) -> tuple[Array, Array]:
-        """Return the blocks Q and R."""
-        m = self.n_noises
-        return matrix[..., :m, :m], matrix[..., m:, m:]
-
-    def congruence(self, left: Array, right: Array) -> Array:
-        """Return the matrix of the map X ↦ left X right, whose row i is the image of basis i."""
-        return self.vector(left[..., None, :, :] @ self.basis @ right[..., None, :, :])
-
-    def eigh(self, vector: Array) -> tuple[Array, Array]:
-        """Return the eigenpairs of Q, then those of R."""
-        xp = self.xp
-        if self.is_diagonal:
-            return vector, identity(xp, vector) + xp.zeros_like(vector)[..., None]
-        pairs = [self.backend.eigh(x, vectors=True) for x in self.split(self.matrix(vector))]
-        values, vectors = zip(*pairs, strict=True)
-        return xp.concat(values, axis=-1), block_diagonal(xp, *vectors)
-
-    def principal_axes(self, vectors: Array) -> Array:
-        """Return the rotation of the basis whose first `order` rows are those eigenspaces."""
-        return vectors if self.is_diagonal else self.congruence(vectors, vectors.mT)
-
-    def trace_form(self, left: Array, right: Array) -> Array:
-        """Return Re tr(left Eᵢ right Eⱼ) for the basis E, summed over the third axis from last."""
-        xp, order = self.xp, self.order
-        if self.is_diagonal:
-            return xp.real(xp.sum(left * right.mT, axis=-3))
-        products = xp.real(flatten(xp, left).mT @ flatten(xp, right.mT))
-        batch = products.shape[:-2]
-        products = xp.moveaxis(xp.reshape(products, (*batch, *[order] * 4)), -3, -2)
-        return self._rows @ xp.reshape(products, (*batch, order**2, order**2)) @ self._rows.mT
-
-    def function(self, vector: Array, f: Callable[[Array], Array]) -> Array:
-        """Apply `f` to the eigenvalues."""
-        if self.is_diagonal:
-            return f(vector)
-        values, vectors = self.backend.eigh(self.matrix(vector), vectors=True)
-        return self.vector(recompose(self.xp, vectors, f(values)))
-
-    def product(self, x: Array, y: Array) -> Array:
-        """Return (X Y + Y X) / 2."""
-        if self.is_diagonal:
-            return x * y
-        return self.vector(self.matrix(x) @ self.matrix(y))
 
 
 class Point(NamedTuple):
@@ -121,71 +48,112 @@ class Point(NamedTuple):
 
 
 class Objective:
-    """Evaluates a batch of series, each at its own parameters."""
+    """Evaluates a batch of series, each at its own parameters or, if pooled, all at the same.
 
-    def __init__(self, series: Series, space: Parameters, batch_rank: int) -> None:
-        self.series, self.space = series, space
-        self.evaluations = 0
-        xp = series.xp
-        basis = xp.reshape(space.basis, (space.count, *[1] * batch_rank, space.order, space.order))
-        noises = series.noise(*space.split(basis))
-        self._noise_rows = [xp.moveaxis(flatten(xp, x), 0, -2) for x in noises]
-        self._hidden = _hidden_parameters(series, space)
+    Attributes
+    ----------
+    batch : the shape of the parameters' batch, which is all ones if they are pooled.
+    units : for w and for v, the amplitudes in which the parameters are measured.
+    is_homogeneous : whether all of P scales with the parameters.
+    """
 
-    def noise(self, rows: Array) -> Noise:
-        """Return the noise of parameter vectors (..., count, k), with `count` as first axis."""
-        xp, n = self.series.xp, self.series.n
-        step, start = (xp.moveaxis(rows @ x, -2, 0) for x in self._noise_rows)
-        order = n + self.series.p
-        return Noise(
-            xp.reshape(step, (*step.shape[:-1], order, order)),
-            xp.reshape(start, (*start.shape[:-1], n, n)),
+    def __init__(self, series: Series, space: Parameters, pool: bool, intercept: bool) -> None:
+        self.series, self.space, self.pool, self.intercept = series, space, pool, intercept
+        xp, model = series.xp, series.model
+        self.batch = (1,) * len(model.batch) if pool else model.batch
+        self.evaluations, self.n_observed = 0, self.total(series.n_observed)
+        self.is_homogeneous = all(x is None for x in (model.q, model.r, model.covariance))
+        units = _noise_unit(series), series.output_unit
+        self.units = [self._shared(*x) for x in zip(units, space.structures, strict=True)]
+
+        shape = space.count, *[1] * len(model.batch), space.order, space.order
+        basis = series.noise(
+            *(x[..., None, :, :] for x in self.blocks(xp.reshape(space.basis, shape)))
         )
+        basis = basis._replace(q=basis.q[..., 0, :, :], r=basis.r[..., 0, :, :])
+        self._rows = [xp.moveaxis(flatten(xp, x), 0, -2) for x in basis]
+        self._orders = [x.shape[-1] for x in basis]
+        self._known = None
+        if model.q is not None or model.r is not None:
+            given = zip((model.q, model.r), self._orders, strict=False)
+            self._known = series.noise(
+                *(zeros(xp, model.a, 1, i, i) if x is None else x for x, i in given)
+            )
+        self._hidden = self._hidden_parameters()
 
-    def smoother(self, parameters: Array) -> Smoother:
-        """Smooth the series under these parameters, `normalized`, and take no derivatives."""
-        step, start = self.noise(parameters[..., None, :])
-        noise, _ = normalized(self.series, Noise(step[0, ...], start[0, ...]))
-        return Smoother(self.series, noise)
+    def total(self, x: Array, core: int = 0) -> Array:
+        """Add up over the series that share their parameters. `core` axes follow the batch."""
+        batch, xp = self.series.model.batch, self.series.xp
+        if not self.pool or not batch:
+            return x
+        ndim = max(x.ndim, len(batch) + core)
+        front, back = x.shape[: ndim - core - len(batch)], x.shape[x.ndim - core :]
+        axes = tuple(range(len(front), ndim - core))
+        return xp.sum(xp.broadcast_to(x, (*front, *batch, *back)), axis=axes, keepdims=True)
+
+    def blocks(self, matrix: Array) -> list[Array]:
+        """Return Q and R in the caller's units, from the space's matrix. A known one is zero."""
+        xp, found = self.series.xp, []
+        for x, unit, structure in zip(
+            self.space.split(matrix), self.units, self.space.structures, strict=True
+        ):
+            if structure is None:
+                x = xp.zeros_like(matrix[..., :1, :1])
+            elif structure == "scalar":
+                x = select(xp, identity(xp, unit) == 1, x)
+            found.append(x * outer(unit))
+        return found
+
+    def noise(self, parameters: Array) -> Noise:
+        q, r, start, outputs = (x[..., 0, :, :] for x in self._directions(parameters[..., None, :]))
+        model, known = self.series.model, self._known
+        if known is not None:
+            start, outputs = start + known.start, outputs + known.outputs
+        q, r = (
+            x[..., None, :, :] if given is None else given
+            for x, given in ((q, model.q), (r, model.r))
+        )
+        return Noise(q, r, start, outputs)
+
+    def smoother(self, parameters: Array, **options: Any) -> Smoother:
+        return Smoother(
+            self.series, self.noise(parameters), intercept=self.intercept, **options
+        ).run()
 
     def at(self, parameters: Array) -> Point:
-        """Evaluate at the best multiple of `parameters`, which has a closed form."""
+        """Evaluate at `parameters` or, if P is homogeneous, at their best multiple."""
         self.evaluations += 1
-        series, xp = self.series, self.series.xp
-        axes = self.space.principal_axes(self.space.eigh(parameters)[1])
-        step, start = self.noise(xp.concat([parameters[..., None, :], axes], axis=-2))
-        noise, size = normalized(series, Noise(step[0, ...], start[0, ...]))
-        smoother = Smoother(series, noise)
-        directions = Noise(step[1:, ...], start[1:, ...])
-        scale = smoother.squares / series.freedom
-        log_det = smoother.log_det + series.freedom * xp.log(scale) + series.log_jacobian
-        value = gaussian_log_density(series.n_observed, log_det, series.freedom)
-        seen, expected = smoother.score_terms(directions)
-        score = xp.moveaxis((seen / scale - expected) / (2 * scale), 0, -1)
-        local = matvec(axes, parameters) / size[..., None]
-        information = self._information(smoother, axes, directions, local, xp.moveaxis(seen, 0, -1))
-        information = information / scale[..., None, None] ** 3
+        xp, space = self.series.xp, self.space
+        axes = space.principal_axes(space.eigh(parameters)[1])
+        smoother = self.smoother(parameters, n_columns=space.count)
+        directions = Moments(*self._directions(axes)[:3])
+        seen, expected = (
+            self.total(
+                sum(
+                    map(
+                        matvec,
+                        (flatten(xp, x) for x in directions),
+                        (flatten(xp, x) for x in terms),
+                    )
+                ),
+                1,
+            )
+            for terms in smoother.score_terms()
+        )
+        information = self.total(smoother.information(directions), 2)
+        log_det, squares, freedom = map(
+            self.total, (smoother.log_det, smoother.squares, smoother.freedom)
+        )
+        scale = squares / freedom if self.is_homogeneous else xp.ones_like(squares)
+        log_det = log_det + freedom * xp.log(scale)
+        value = gaussian_log_density(self.n_observed, log_det, squares / scale)
+        scale = scale[..., None]
+        score = (seen / scale - expected) / (2 * scale)
+        information = hermitian_part(xp, information) / scale[..., None] ** 3
         is_finite = xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1))
-        value = select(xp, is_finite, value, xp.nan)
-        return Point(parameters * (scale / size)[..., None], value, axes, score, information)
-
-    def _information(
-        self, smoother: Smoother, axes: Array, directions: Noise, local: Array, seen: Array
-    ) -> Array:
-        """Return the average information, with no solve for the axis that explains most of Y.
-
-        P is linear in the parameters `local`, so the information times them is `seen` / 2.
-        """
-        xp, unit = self.series.xp, identity(self.series.xp, local)
-        largest = xp.argmax(local * seen, axis=-1, keepdims=True)
-        rest = indices(xp, local)[:-1]
-        rest = xp.where(rest < largest, rest, rest + 1)
-        others = xp.astype(rest[..., None] == indices(xp, local), local.dtype)
-        rows = others.mT @ smoother.information(self.noise(others @ axes), directions)
-        left_out = unit - others.mT @ others
-        information = rows + left_out @ rows.mT
-        own = (seen / 2 - matvec(information, local)) / select(xp, local != 0, local, 1.0)
-        return hermitian_part(xp, information + left_out * own[..., None])
+        return Point(
+            parameters * scale, select(xp, is_finite, value, xp.nan), axes, score, information
+        )
 
     def curvature(self, point: Point) -> Array:
         """Return the information, made definite: it is singular in an unidentifiable model."""
@@ -193,17 +161,62 @@ class Objective:
         own = xp.abs(diagonal(xp, point.information))
         # Nothing else bounds noise that no output sees, and the cone's barrier would inflate it.
         stiffness = 100 / xp.sum(point.parameters**2, axis=-1, keepdims=True)
-        anchor = stiffness[..., None] * (point.axes @ self._hidden @ point.axes.mT)
+        anchor = stiffness[..., None] * sandwich(xp, point.axes, self._hidden)
         ridge = identity(xp, own) * (RIDGE * (own + stiffness))[..., None, :]
         return point.information + anchor + ridge
 
+    def _directions(self, rows: Array) -> list[Array]:
+        """Return the fields of `Noise` for parameter vectors (..., count, k), with no time axis."""
+        xp, products = self.series.xp, [rows @ x for x in self._rows]
+        return [
+            xp.reshape(x, (*x.shape[:-1], order, order))
+            for x, order in zip(products, self._orders, strict=True)
+        ]
 
-def _hidden_parameters(series: Series, space: Parameters) -> Array:
-    """Return the projector on the parameters that belong to noise which reaches no output."""
-    xp, effects = series.xp, series.noise_effects()
-    effects = block_diagonal(xp, effects, eye(xp, effects, series.p))
-    seen = space.function(space.vector(effects), lambda x: xp.astype(x > HIDDEN, x.dtype))
-    return identity(xp, seen) - space.congruence(space.matrix(seen), space.matrix(seen))
+    def _shared(self, unit: Array, structure: str | None) -> Array:
+        """Give one unit to the noises that share a parameter."""
+        xp = self.series.xp
+        if not self.pool and structure != "scalar":
+            return unit
+        logs = self.total(xp.log(unit), 1) / self.total(xp.ones_like(unit), 1)
+        if structure == "scalar":
+            logs = xp.mean(logs, axis=-1, keepdims=True) + xp.zeros_like(logs)
+        return xp.exp(logs)
+
+    def _hidden_parameters(self) -> Array:
+        """Return the projector on the parameters that belong to noise which reaches no output."""
+        series, space, xp = self.series, self.space, self.series.xp
+        if not space.n_noises:
+            return zeros(xp, space.basis, space.count, space.count)
+        # Slow poles that lie close together take many steps to be told apart.
+        late = series.effects(min(series.n_steps, LONG_HORIZON))
+        late = (
+            late
+            * reciprocal(xp, xp.sum(diagonal(xp, late) * series.state_unit**2, axis=-1))[
+                ..., None, None
+            ]
+        )
+        effects = series.early_effects + select(xp, xp.isfinite(late), late)
+        if series.model.g is not None:
+            of_states = effects[..., None, :, :]
+            effects = mean_over_time(xp, series.model.g, lambda g: gram(xp, g, of_states @ g))
+        effects = self.total(effects * outer(self.units[0]), 2)
+        if space.structures[0] == "scalar":
+            effects = xp.sum(diagonal(xp, effects), axis=-1)[..., None, None]
+        if space.order > space.n_noises:
+            effects = block_diagonal(xp, effects, eye(xp, effects, space.order - space.n_noises))
+        seen = space.function(space.vector(effects), lambda x: xp.astype(x > HIDDEN, x.dtype))
+        return identity(xp, seen) - space.congruence(space.matrix(seen), space.matrix(seen))
+
+
+def _noise_unit(series: Series) -> Array:
+    """Return how much of each process noise moves some state by its unit."""
+    xp, g = series.xp, series.model.g
+    if g is None:
+        return series.state_unit
+    return reciprocal(
+        xp, xp.max(mean_over_time(xp, g, xp.abs) / series.state_unit[..., None], axis=-2)
+    )
 
 
 def undetermined(objective: Objective, information: Array) -> Array:

@@ -1,286 +1,248 @@
-"""The smoother's equations for one series: its steps, its start, and the units of both.
+"""A series as the filter reads it: stretch by stretch, with its gaps, its start and its scales."""
 
-The smoother makes this function of the states x and their adjoints s = (r, u) stationary:
-
-    Σ  ½ sᵀ Ω s + sᵀ [A; C] x[t] − rᵀ x[t+1] − sᵀ source[t],      Ω = cov(G w, v)
-
-There, u is P⁻¹ Y. Eliminating u would need R⁻¹, which a singular R lacks. So a covariance Π is
-moved from each state into the noise of the step that follows it. That changes no output, and
-the matrix to invert becomes C Π Cᵀ + R.
-"""
-
+import copy
 import math
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, Backend
-from anyeig._base.errors import check_room
-from anyeig._base.matrix import diagonal, epsilon, identity, may_hold, select, to_basis
-from anyeig.kalman._algebra import (
-    block_diagonal,
+from anyeig._base.matrix import diagonal, epsilon, hermitian_part, may_hold, select
+from anyeig._filter.algebra import (
     concat,
-    eye,
+    during,
+    gram,
     gramian,
     has_spread,
     inner,
-    left_divide,
     null_projector,
     outer,
-    pad,
+    reciprocal,
+    sandwich,
     stability,
     transposed,
-    zeros,
 )
-from anyeig.kalman._chain import Chain, Grouping, Sharing, share_steps
+from anyeig._filter.recursions import times
 from anyeig.kalman._model import StateSpace
 
-# A direction of the first state is unseen if the outputs explain less than this share of its
-# variance. That leaves a few thousand rounding errors of room where the share is exactly zero.
+# A direction of the state is unseen if the outputs hold less than this share of the information
+# on its parts. That leaves a few thousand rounding errors of room where the share is exactly zero.
 UNSEEN = 1e-12
 # Nothing is unseen if the observability Gramian, whose diagonal is one, is this far from singular.
 PLAINLY_OBSERVABLE = 1e-6
-# Up to this many series, an array call costs more than the arithmetic of a large group.
-SMALL_BATCH = 4
-LONG_HORIZON = 256  # steps, for `noise_effects`
-# Smoothing holds at least this many float64 a step for each state and output: 2.8 to 5.7 by
-# tracemalloc, without gaps.
-SERIES_COPIES = 2
-
-
-class TimeSteps:
-    """The time steps of a series, with u eliminated.
-
-    `observed` has a row of zeros and ones for each row of `sharing`; None means all ones.
-    The chain's x and r are along the columns of `frame`; sources and adjoints are not.
-
-    Attributes
-    ----------
-    forms : the table of the steps' forms.
-    log_det : the sum of ln det of their pivots.
-    """
-
-    def __init__(
-        self,
-        backend: Backend,
-        dynamics: Array,
-        noise: Array,
-        shift: Array,
-        sharing: Sharing,
-        observed: Array | None,
-        frame: Array,
-    ) -> None:
-        self._sharing = sharing
-        self._xp = xp = backend.xp
-        n = dynamics.shape[-1]
-        p = dynamics.shape[-2] - n
-        noise = noise + dynamics @ shift @ dynamics.mT - pad(xp, shift, 0, p)
-        whole = block_diagonal(xp, frame, eye(xp, frame, p))
-        dynamics, noise = whole.mT @ dynamics @ frame, to_basis(xp, whole, noise)
-        border = concat(xp, [dynamics, noise[..., :n]], axis=-1)[..., None, :, :]
-        state_rows, output_rows = border[..., :n, :], border[..., n:, :]
-        pivot = noise[..., None, n:, n:]
-        if observed is None:
-            weights, precision, log_det = left_divide(backend, pivot, output_rows)
-        else:
-            both = outer(observed)
-            pivot = pivot * both + identity(xp, pivot) * (1 - both)
-            seen_rows = output_rows * observed[..., None]
-            weights, precision, log_det = left_divide(backend, pivot, seen_rows)
-            precision = precision * both
-        self.log_det = sharing.total(log_det)
-        pick_r = eye(xp, noise, n, 2 * n, k=n)
-        above = dynamics[..., None, :n, :].mT @ pick_r
-        self.forms = concat(xp, [above, state_rows], axis=-2) - output_rows.mT @ weights
-        # s = lift @ (x, r) + precision @ source
-        self._lift = concat(xp, [frame[..., None, :, :] @ pick_r, -weights], axis=-2)
-        self._precision = pad(xp, precision, n, 0)
-
-    def loads(self, sources: Array) -> Array:
-        return self._sharing.times(sources, self._lift)
-
-    def adjoints(self, unknowns: Array, sources: Array) -> Array:
-        """Return each step's s from its (x, r)."""
-        times = self._sharing.times
-        return times(unknowns, transposed(self._xp, self._lift)) + times(sources, self._precision)
-
-    def adjoint_variance(self, blocks: Array) -> Array:
-        """Return the sum of var(s) over the steps, from the chain's inverse blocks."""
-        own = self._sharing.repeats[:, None, None] * self._precision
-        return self._xp.sum(self._lift @ blocks @ self._lift.mT + own, axis=-3)
+SAMPLES = 8  # steps that stand for a matrix that varies, where only a scale is needed
+MOST_READ = 200_000  # entries of a long array at a time
 
 
 class Noise(NamedTuple):
-    """Covariances of one step's (G w, v), and of the first state. Both are linear in (Q, R)."""
+    """Q and R, and what is linear in them."""
 
-    step: Array
-    start: Array
+    q: Array
+    r: Array
+    start: Array  # the covariance that Q has left in the first state; zero if that is not its start
+    outputs: Array  # the typical covariance that n steps of noise give to the outputs
+
+
+class Steps(NamedTuple):
+    """Some consecutive steps. `y` and `drive` are single columns, and `y` is zero where missing."""
+
+    a: Array
+    c: Array
+    g: Array
+    observed: Array
+    y: Array
+    drive: Array
 
 
 class Series:
-    """All that the likelihood needs apart from Q and R, with outputs and states of order one.
+    """All that the filter needs apart from Q and R.
 
     Attributes
     ----------
-    output_unit, state_unit, q_unit, r_unit : the standard units, in the caller's.
-    dynamics, shaping : A above C, and G.
-    sources : (−drive, y) for each step.
-    start_source : minus the mean of the first state.
-    sharing, observed : which steps have the same gaps, and the table of those (see `TimeSteps`).
+    observed : where y is not NaN; None if nowhere. It has no batch axes if all series agree.
     counts, n_observed : how many values each output has, and their sum.
-    freedom : what a diffuse start leaves of `n_observed`.
-    untracked : which states share in an explosive one that no output sees.
-    log_jacobian : what the change of units took from ln det P.
+    output_unit : the size of each output's noise: by the model if it has Q and R, or else by y.
+    state_unit : how much of each state moves the outputs by about that, within n steps.
+    early_effects : the `effects` of those steps.
+    is_diffuse : where the first state has a flat prior; None if nowhere.
+    untracked : which states share in an explosive one that no output sees; None if none do.
     """
 
-    def __init__(self, model: StateSpace) -> None:
-        self.backend = backend = model.backend
-        self.xp = xp = backend.xp
-        self.n_steps, self.p = model.y.shape[-2:]
-        self.n = n = model.a.shape[-1]
-        count = math.prod(model.batch)
-        check_room(
-            backend,
-            model.a,
-            8 * SERIES_COPIES * count * self.n_steps * (n + self.p),
-            f"smoothing {count:,} series of {self.n_steps:,} steps with {n:,} states",
-            "Pass the batch in parts, or fewer steps.",
-        )
+    def __init__(self, model: StateSpace, pool: bool = False) -> None:
+        self.model, self.backend, self.xp = model, model.backend, model.backend.xp
+        backend, xp = self.backend, self.xp
+        self.n_steps, (self.p, self.n) = model.n_steps, model.c.shape[-2:]
+        self.a, self.untracked = model.a, None
+        self._typical = [_typical(backend, x) for x in (model.a, model.c, model.g)]
+        self.is_stationary, self.is_diffuse, self._n_terms = _start(model)
+        if model.y is None:
+            return
 
-        self.output_unit = _output_unit(xp, backend.detach(model.y), model.observed)
-        c = model.c / self.output_unit[..., None]
-        # A unit of each state moves the outputs by one, within n steps.
-        effects = backend.detach(gramian(xp, model.a.mT, c.mT @ c, min(n, self.n_steps)))
-        self.state_unit = xp.sqrt(_reciprocal(xp, diagonal(xp, effects)))
-        self._observability = effects * outer(self.state_unit)
-        g = model.g / self.state_unit[..., None]
-        noise_unit = _reciprocal(xp, xp.max(xp.abs(backend.detach(g)), axis=-2))
-        self.q_unit, self.r_unit = outer(noise_unit), outer(self.output_unit)
+        self.observed = _observed(backend, model.y)
+        if model.q is None or model.r is None:
+            self.output_unit = _step_size(xp, model.y, pool)
+        else:
+            variances = diagonal(xp, self._output_noise(model.q, model.r))
+            self.output_unit = reciprocal(xp, variances) ** -0.5
+        self.counts = xp.full_like(self.output_unit, self.n_steps)
+        if self.observed is not None:
+            counts = xp.count_nonzero(self.observed, axis=-2)
+            self.counts = xp.zeros_like(self.counts) + xp.astype(counts, xp.float64)
+        self.n_observed = xp.sum(self.counts, axis=-1)
+        self.early_effects = self.effects(min(self.n, self.n_steps))
+        self.state_unit = xp.sqrt(reciprocal(xp, diagonal(xp, self.early_effects)))
+        if self.is_diffuse is not None and "a" not in model.varying and self.n > 1:
+            self._calm_hidden_states()
 
-        self.a = model.a * self.state_unit[..., None, :] / self.state_unit[..., None]
-        self.c = c * self.state_unit[..., None, :]
-        self.shaping = g * noise_unit[..., None, :]
-        self.dynamics = concat(xp, [self.a, self.c], axis=-2)
-        outputs = eye(xp, c, self.p, n + self.p, k=n) / self.output_unit[..., None]
-        self.sources = model.y @ outputs
-        if model.drive is not None:
-            states = eye(xp, c, n, n + self.p) / self.state_unit[..., None]
-            self.sources = self.sources - model.drive @ states
-        self.start_source = zeros(xp, c, 1, n)
+    def with_model(self, **changes: Any) -> "Series":
+        """Return this series with other data or another start, but the same gaps and scales."""
+        changed = copy.copy(self)
+        changed.model = self.model._replace(**changes)
+        return changed
 
-        observed = None if model.observed is None else xp.astype(model.observed, c.dtype)
-        self.sharing = share_steps(backend, c, observed, self.n_steps)
-        self.observed = None if observed is None else self.sharing.compress(observed)
-        counts = self.n_steps if self.observed is None else self.sharing.total(self.observed.mT)
-        self.counts = counts * xp.ones_like(self.output_unit)
-        self.n_observed = self.freedom = xp.sum(self.counts, axis=-1)
-        self.log_jacobian = 2 * xp.sum(self.counts * xp.log(self.output_unit), axis=-1)
-        few_forms = self.observed is None and count <= SMALL_BATCH
-        self.grouping = Grouping(backend, n, self.sharing, few_forms=few_forms)
-
-        stable, self._n_terms = model.start()
-        self._proper = stable[..., None, None]
-        self._flat_prior: Array = None
-        self.untracked = xp.zeros_like(self.state_unit, dtype=xp.bool)
-        if not backend.is_readable(stable) or not xp.all(stable):
-            self._make_diffuse(~stable)
-        if backend.is_readable(stable) and not xp.any(stable):
-            self._n_terms = 0
+    def steps(self, span: slice) -> Steps:
+        model, xp = self.model, self.xp
+        y, drive = model.y[..., None, span, :], None
+        if model.inputs is not None:
+            inputs = model.inputs[..., None, span, :]
+            direct, drive = (
+                x if x is None else times(self.backend, inputs, transposed(xp, during(x, span)))
+                for x in (model.d, model.b)
+            )
+            y = y if direct is None else y - direct
+        observed = None if self.observed is None else self.observed[..., span, :]
+        if observed is not None:
+            y = select(xp, observed[..., None, :, :], y)
+        return Steps(*(during(x, span) for x in (self.a, model.c, model.g)), observed, y, drive)
 
     def noise(self, q: Array, r: Array) -> Noise:
-        """Return the noise for Q and R in standard units."""
+        """Complete Q and R, which have a time axis."""
+        xp, first = self.xp, slice(1)
+        start = sandwich(xp, during(self.model.g, first), during(q, first))[..., 0, :, :]
+        if self.is_stationary is None:
+            start = xp.zeros_like(start)
+        else:
+            is_stationary = self.is_stationary[..., None, None]
+            a = select(xp, is_stationary, self.a[..., 0, :, :])
+            start = select(
+                xp, is_stationary, gramian(xp, a, hermitian_part(xp, start), self._n_terms)
+            )
+        return Noise(q, r, start, self._output_noise(q, r))
+
+    def spread(self, noise: Noise) -> Array:
+        """Return a natural variance for each state: one that matches the outputs' noise."""
         xp = self.xp
-        shaped = self.shaping @ q @ self.shaping.mT
-        step = block_diagonal(xp, shaped, r)
-        start = gramian(xp, select(xp, self._proper, self.a), shaped, self._n_terms)
-        return Noise(step, select(xp, self._proper, start))
+        size = xp.mean(diagonal(xp, noise.outputs) / self.output_unit**2, axis=-1, keepdims=True)
+        return self.state_unit**2 * select(xp, size > 0, self.backend.detach(size), 1.0)
 
-    def noise_effects(self) -> Array:
-        """Return the Gram matrix of what a unit of each process noise does to the outputs."""
-        xp = self.xp
-        # Slow poles that lie close together take many steps to be told apart.
-        late = gramian(xp, self.a.mT, self.c.mT @ self.c, min(self.n_steps, LONG_HORIZON))
-        late = late * _reciprocal(xp, xp.linalg.trace(late))[..., None, None]
-        effects = self._observability + select(xp, xp.isfinite(late), late)
-        return self.shaping.mT @ effects @ self.shaping
+    def is_stable(self) -> Array:
+        """Tell where a constant A is stable, whatever the start."""
+        if self.model.covariance is not None:
+            return stability(self.backend, self.a[..., 0, :, :], self.model.eps)[0]
+        return ~self.is_diffuse if self.is_stationary is None else self.is_stationary
 
-    def observed_by_step(self) -> Array:
-        """Return the zeros and ones (..., N, p) of a series that has gaps."""
-        table: Array = self.observed
-        return self.sharing.expand(table[..., None])[..., 0]
+    def largest(self) -> Array:
+        """Return the largest size of each output."""
+        xp, y = self.xp, self.model.y
+        parts = (transposed(xp, y[..., span, :]) for span in _spans_of(y))
+        sizes = [xp.max(xp.abs(select(xp, x == x, x)), axis=-1) for x in parts]
+        return xp.max(xp.stack(sizes), axis=0)
 
-    def prior(self, covariance: Array) -> Array:
-        """Return the chain's start: the first state has this covariance, unless it is diffuse."""
-        form = pad(self.xp, covariance, 0, self.n)
-        if self._flat_prior is None:
-            return form
-        return self.xp.where(self._proper, form, self._flat_prior)
+    def effects(self, horizon: int) -> Array:
+        """Return the Gram matrix of what each state does to the outputs within so many steps."""
+        xp, c = self.xp, self.backend.detach(self.model.c)
+        own = mean_over_time(xp, c, lambda x: gram(xp, x / self.output_unit[..., None, :, None]))
+        a = self._typical[0] if self.untracked is None else self.backend.detach(self.a)
+        return xp.mean(gramian(xp, transposed(xp, a), own[..., None, :, :], horizon), axis=-3)
 
-    def center(self, states: Array) -> None:
-        """Measure the states from a path near them. The likelihood stays the same.
+    def _output_noise(self, q: Array, r: Array) -> Array:
+        xp, (a, c, g) = self.xp, self._typical
+        q, r = (_typical(self.backend, x) for x in (q, r))
+        reached = gramian(xp, a, sandwich(xp, g, q), self.n)
+        return xp.mean(sandwich(xp, c, reached) + r, axis=-3)
 
-        A series far from zero otherwise leaves rounding errors that change with Q and R.
-        """
-        xp = self.xp
-        following = xp.roll(states, -1, axis=-2) @ eye(xp, states, self.n, self.n + self.p)
-        self.sources = self.sources + (following - states @ self.dynamics.mT)
-        self.start_source = self.start_source + states[..., :1, :]
-
-    def _make_diffuse(self, diffuse: Array) -> None:
-        xp, n = self.xp, self.n
-        unit = identity(xp, self.a)
-        is_plain = has_spread(self.backend, self._observability, 0.0, PLAINLY_OBSERVABLE)
-        in_doubt = may_hold(self.backend, ~is_plain)
-        if in_doubt:
-            self._calm_hidden_states(diffuse)
-        unseen = self._unseen() if in_doubt or self.observed is not None else xp.zeros_like(unit)
-        # A flat prior cancels the tie between the first r and x. Unseen states need a proper one.
-        tie = eye(xp, unit, 2 * n, k=n)
-        self._flat_prior = tie + tie.mT + pad(xp, unit, 0, n) - pad(xp, unseen, n, 0)
-        # It is the limit of κI in the caller's units of the state, not in ours.
-        seen = unit - unseen
-        volume = xp.linalg.slogdet(seen @ (seen / self.state_unit[..., None] ** 2) + unseen)[1]
-        self.log_jacobian = self.log_jacobian + select(xp, diffuse, volume)
-        self.freedom = self.n_observed - select(xp, diffuse, xp.round(xp.linalg.trace(seen)))
-
-    def _calm_hidden_states(self, diffuse: Array) -> None:
+    def _calm_hidden_states(self) -> None:
         """Stop unobservable states that would grow until their rounding errors swamp the others."""
-        xp, backend = self.xp, self.backend
-        a, c = backend.detach(self.a), backend.detach(self.c)
-        unseen = null_projector(backend, self._observability, UNSEEN)
+        xp, backend, unit = self.xp, self.backend, self.state_unit
+        observability = self.early_effects * outer(unit)
+        if not may_hold(backend, ~has_spread(backend, observability, 0.0, PLAINLY_OBSERVABLE)):
+            return
+        ratios = unit[..., None, :] / unit[..., None]
+        a = backend.detach(self.a)[..., 0, :, :] * ratios
+        unseen = null_projector(backend, observability, UNSEEN)
         own = unseen @ a @ unseen
-        leak = concat(xp, [a @ unseen - own, c @ unseen], axis=-2)
+        c = self._typical[1] * (unit[..., None, :] / self.output_unit[..., None])[..., None, :, :]
+        into_states, into_outputs = a @ unseen - own, c @ unseen[..., None, :, :]
+        leak = inner(xp, into_states, into_states) + xp.sum(into_outputs**2, axis=(-3, -2, -1))
         is_slow, _ = stability(backend, own * (1 - 1 / (1 + self.n_steps)), epsilon(xp, a))
-        explodes = diffuse & ~is_slow & (inner(xp, leak, leak) < UNSEEN**2)
-        self.untracked = explodes[..., None] & (diagonal(xp, unseen) > UNSEEN)
-        self.a = self.a - select(xp, explodes[..., None, None], own)
-        self.dynamics = concat(xp, [self.a, self.c], axis=-2)
-
-    def _unseen(self) -> Array:
-        """Return the projector on the directions of the first state that no output reveals."""
-        xp, backend, n = self.xp, self.backend, self.n
-        unit = identity(xp, self.a)
-        # Under unit noise and a unit prior, the start block is the variance that is explained.
-        noise = eye(xp, unit, n + self.p)
-        dynamics = backend.detach(self.dynamics)
-        steps = TimeSteps(backend, dynamics, noise, unit, self.sharing, self.observed, unit)
-        chain = Chain(self.grouping, steps.forms, zeros(xp, unit, 2 * n, 2 * n))
-        return null_projector(backend, chain.start_block, UNSEEN)
+        explodes = self.is_diffuse & ~is_slow & (leak < UNSEEN**2)
+        if may_hold(backend, explodes):
+            self.untracked = explodes[..., None] & (diagonal(xp, unseen) > UNSEEN)
+            self.a = self.a - select(xp, explodes[..., None, None], own / ratios)[..., None, :, :]
 
 
-def _reciprocal(xp: Any, x: Array) -> Array:
-    return 1 / select(xp, x > 0, x, 1.0)
+def mean_over_time(xp: Any, x: Array, function: Any) -> Array:
+    """Average a function of matrices over their time axis, with little memory."""
+    sums = (xp.sum(function(x[..., span, :, :]), axis=-3) for span in _spans_of(x, -3, x.shape[-1]))
+    return sum(sums) / x.shape[-3]
 
 
-def _output_unit(xp: Any, y: Array, observed: Array | None) -> Array:
+def _spans_of(x: Array, axis: int = -2, growth: int = 1) -> list[slice]:
+    count = x.shape[axis]
+    length = max(16, MOST_READ * count // max(1, math.prod(x.shape) * growth))
+    return [slice(i, min(i + length, count)) for i in range(0, count, length)]
+
+
+def _typical(backend: Backend, x: Array | None) -> Array:
+    """Return a few steps of matrices that vary, and their mean, which misses no rare entry."""
+    if x is None or x.shape[-3] <= SAMPLES + 1:
+        return x if x is None else backend.detach(x)
+    xp, x, gap = backend.xp, backend.detach(x), x.shape[-3] // SAMPLES
+    return concat(xp, [x[..., : gap * SAMPLES : gap, :, :], xp.mean(x, axis=-3, keepdims=True)], -3)
+
+
+def _start(model: StateSpace) -> tuple[Array, Array, int]:
+    """Tell where Q has made the first state, where that is diffuse, and how many steps made it."""
+    backend, xp = model.backend, model.backend.xp
+    everywhere = xp.ones_like(model.a[..., 0, 0, 0], dtype=xp.bool)
+    if model.covariance is not None:
+        return None, None, 0
+    if model.burn_in is not None:
+        return everywhere, None, model.burn_in
+    if "a" in model.varying:
+        return None, everywhere, 0
+    stable, n_terms = stability(backend, model.a[..., 0, :, :], model.eps)
+    if not backend.is_readable(stable):
+        return stable, ~stable, n_terms
+    return stable if xp.any(stable) else None, None if xp.all(stable) else ~stable, n_terms
+
+
+def _observed(backend: Backend, y: Array) -> Array:
+    xp, observed = backend.xp, y == y
+    if not backend.is_readable(observed):
+        return observed
+    if xp.all(observed):
+        return None
+    first = observed[(*[0] * (y.ndim - 2), ...)]
+    return first if y.ndim == 2 or xp.all(observed == first) else observed
+
+
+def _step_size(xp: Any, y: Array, pool: bool) -> Array:
     """Return the mean size of each output's steps, or failing that of its values."""
-    steps = (y - xp.roll(y, -1, axis=-2))[..., :-1, :]
-    if observed is not None:
-        steps = select(xp, (observed & xp.roll(observed, -1, axis=-2))[..., :-1, :], steps)
-    step, value = _mean_size(xp, steps), _mean_size(xp, y)
+    spans = _spans_of(y)
+
+    def mean_size(parts: Any) -> Array:
+        total = number = xp.zeros_like(y[..., :1, :])
+        for part in parts:
+            sizes = xp.abs(select(xp, part == part, part))
+            ones = xp.ones_like(part[..., :, 0])[..., None, :]  # faster than a strided sum
+            total, number = total + ones @ sizes, number + ones @ xp.sign(sizes)
+        if pool:
+            total, number = (xp.sum(x, axis=tuple(range(y.ndim - 2))) for x in (total, number))
+        return (total * reciprocal(xp, number))[..., 0, :]
+
+    step = mean_size(
+        y[..., s.start + 1 : s.stop, :] - y[..., s.start : s.stop - 1, :] for s in spans
+    )
+    if xp.all(step > 0):
+        return step
+    value = mean_size(y[..., span, :] for span in spans)
     return xp.where(step > 0, step, select(xp, value > 0, value, 1.0))
-
-
-def _mean_size(xp: Any, x: Array) -> Array:
-    """Average the sizes that are not zero over time."""
-    sizes = xp.abs(x)
-    ones = xp.ones_like(x[..., :, 0])[..., None, :]  # a product is faster than a strided sum
-    return ((ones @ sizes) * _reciprocal(xp, ones @ xp.sign(sizes)))[..., 0, :]

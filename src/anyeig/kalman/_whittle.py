@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array, device
 from anyeig._base.matrix import adjoint, diagonal, identity, select
-from anyeig.kalman._algebra import concat, eye, in_parts, outer
-from anyeig.kalman._objective import Parameters, Point
+from anyeig._filter.algebra import concat, eye, in_parts, outer, sandwich, transposed
+from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._series import Series
-from anyeig.kalman._smoother import Smoother
+from anyeig.kalman._smoothing import Smoother
 
 # The frequencies lie this far, times 1/N, off the unit circle, where a season has its poles.
 OFFSET = 0.1
@@ -27,7 +27,9 @@ FLOOR = 1e-12
 # The information on a jump that no output sees.
 LEAST_INFORMATION = 1e-3
 # Starts are evaluated together until an array holds this many numbers. That bounds the memory.
-MOST_AT_NODES = 500_000
+MOST_AT_NODES = 150_000
+# The stand-in reads this many states and outputs of a series, or this many steps.
+MOST_IN_WINDOW, SHORTEST_WINDOW = 400_000, 4000
 
 # From one node to the next, det(z − A) changes by about this share.
 NODE_SPACING = 0.3
@@ -38,15 +40,21 @@ NEGLIGIBLE = 1e-12
 class Whittle:
     """The stand-in for a series. The noise of `smoother` matters only for what fills the gaps."""
 
-    def __init__(self, series: Series, space: Parameters, smoother: Smoother) -> None:
-        self._space, self._n_steps = space, series.n_steps
-        xp, n, p = series.xp, series.n, series.p
-        disturbances, self._added = _fill_gaps(series, smoother)
-        z, self._count, mean, scatter = _periodogram(xp, disturbances, series.a)
-        dynamics = xp.astype(series.dynamics, z.dtype)[..., None, :, :]
-        pencil = dynamics - (1 + OFFSET / series.n_steps) * z * eye(xp, z, n + p, n)
+    def __init__(self, objective: Objective, smoother: Smoother) -> None:
+        series, self._space = objective.series, objective.space
+        xp, n, p, model = series.xp, series.n, series.p, series.model
+        self._n_steps = window(series)
+        unit = concat(xp, [x[..., None] for x in (series.state_unit, series.output_unit)], axis=-2)
+        disturbances, self._added = _fill_gaps(series, smoother, transposed(xp, unit))
+        dynamics = concat(xp, [series.a, model.c], axis=-2)[..., 0, :, :]
+        dynamics = dynamics * series.state_unit[..., None, :] / unit
+        z, self._count, mean, scatter = _periodogram(xp, disturbances, dynamics[..., :n, :])
+        dynamics = xp.astype(dynamics, z.dtype)[..., None, :, :]
+        pencil = dynamics - (1 + OFFSET / self._n_steps) * z * eye(xp, z, n + p, n)
         rows = adjoint(xp, xp.linalg.qr(pencil, mode="complete")[0][..., n:])
-        shaping = xp.astype(series.shaping, z.dtype)[..., None, :, :]
+        shaping = identity(xp, series.a) if model.g is None else model.g[..., 0, :, :]
+        shaping = shaping * objective.units[0][..., None, :] / unit[..., :n, :]
+        shaping = xp.astype(shaping, z.dtype)[..., None, :, :]
         self._response = concat(xp, [rows[..., :n] @ shaping, rows[..., n:]], axis=-1)
         self._jump, self._mean = rows[..., :n], rows @ mean
         self._scatter = rows @ scatter @ adjoint(xp, rows)
@@ -99,7 +107,7 @@ class Whittle:
         lost_to_jump = adjoint(xp, link) @ doubt @ link / count
         expected = self._total(count * response_precision - lost_to_jump)
         freedom = xp.sum(diagonal(xp, expected) * variances[..., 0, :], axis=-1)
-        scale = xp.sum(self._total(precision * scatter.mT), axis=(-2, -1)) / freedom
+        scale = xp.sum(self._total(precision * transposed(xp, scatter)), axis=(-2, -1)) / freedom
         log_det = 2 * xp.sum(count[..., 0, 0] * xp.linalg.slogdet(spectrum)[1], axis=-1)
         value = -(log_det + xp.linalg.slogdet(known)[1] + freedom * xp.log(scale)) / 2
         scale = scale[..., None, None]
@@ -113,23 +121,37 @@ class Whittle:
         return 2 * self._space.xp.real(self._space.xp.sum(x, axis=-3))
 
 
-def _fill_gaps(series: Series, smoother: Smoother) -> tuple[Array, Array]:
-    """Return the disturbances of a series without gaps, and the variance added to each output.
+def window(series: Series) -> int:
+    """Return how many of the first steps the stand-in reads."""
+    return min(series.n_steps, max(SHORTEST_WINDOW, MOST_IN_WINDOW // (series.n + series.p)))
+
+
+def _fill_gaps(series: Series, smoother: Smoother, unit: Array) -> tuple[Array, Array]:
+    """Return the disturbances (G w, v) without gaps, and the variance added to each output.
 
     Smoothed values alone would pass for process noise. So the error with which the others predict
     an observed value is weighted by 1/share. Scattered gaps then only add white noise.
     """
-    xp, n, disturbances = series.xp, series.n, smoother.disturbances()
+    xp, n, count, noise = series.xp, series.n, window(series), smoother.noise
+    parts = [own for stretch, own, _ in smoother.backwards() if stretch.span.start < count][::-1]
+    costates, adjoints = (concat(xp, [x[i] for x in parts], -2)[..., :count, :] for i in (0, 1))
+    w = (costates @ sandwich(xp, series.model.g, -noise.q))[..., 0, :, :] / unit[..., :n]
+    v = (adjoints @ noise.r)[..., 0, :, :] / unit[..., n:]
     if series.observed is None:
-        return disturbances, xp.zeros_like(series.counts)[..., None, :]
-    observed = series.observed_by_step()
+        return concat(xp, [w, v], axis=-1), xp.zeros_like(unit[..., n:])
+    observed = series.observed[..., :count, :]
     # A long gap says nothing about the values far from it.
-    pairs = xp.sum(observed * xp.roll(observed, 1, axis=-2), axis=-2)
-    share = xp.maximum(pairs / series.counts, series.counts / series.n_steps)
-    errors, odds = smoother.prediction_errors(), (1 / share - 1)[..., None, :]
-    squares = xp.sum(errors**2, axis=-2, keepdims=True)
-    variance = squares * odds / (share * series.n_steps)[..., None, :]
-    return disturbances + (errors * odds) @ eye(xp, errors, series.p, n + series.p, k=n), variance
+    pairs, counts = (
+        xp.astype(xp.count_nonzero(x, axis=-2, keepdims=True), v.dtype)
+        for x in (observed & xp.roll(observed, 1, axis=-2), observed)
+    )
+    share = xp.maximum(pairs / counts, counts / count)
+    variances = diagonal(xp, smoother.score_terms()[1].r) / series.counts
+    errors = adjoints[..., 0, :, :] / (
+        select(xp, variances > 0, variances, 1.0)[..., None, :] * unit[..., n:]
+    )
+    odds, squares = 1 / share - 1, xp.sum(errors**2, axis=-2, keepdims=True)
+    return concat(xp, [w, v + errors * odds], axis=-1), squares * odds / (share * count)
 
 
 class Periodogram(NamedTuple):
@@ -158,7 +180,7 @@ def _periodogram(xp: Any, values: Array, a: Array) -> Periodogram:
     index = xp.searchsorted(bounds, places[:, 0], side="right")
     below, above = (xp.take(bounds, i)[:, None] for i in (index - 1, index))
     rising = (places - below) / (above - below)
-    columns = xp.concat([rows * (1 - rising), rows * rising], axis=-1).mT
+    columns = transposed(xp, xp.concat([rows * (1 - rising), rows * rising], axis=-1))
     rows, width = xp.conj(rows), rows.shape[-1]
     runs = [slice(*ends) for ends in itertools.pairwise(map(int, xp.unstack(bounds)))]
     sums = xp.stack([columns[..., run] @ rows[..., run, :] for run in runs], axis=-3)

@@ -16,27 +16,45 @@ def zeros(xp: Any, like: Array, *shape: int) -> Array:
     return xp.zeros(shape, dtype=like.dtype, device=device(like))
 
 
+def transposed(xp: Any, x: Array) -> Array:
+    return xp.matrix_transpose(x)
+
+
+def sandwich(xp: Any, outside: Array | None, inside: Array) -> Array:
+    """Return `outside` `inside` `outside`ᵀ. None stands for the identity."""
+    return inside if outside is None else outside @ inside @ transposed(xp, outside)
+
+
+def gram(xp: Any, x: Array, y: Array | None = None) -> Array:
+    """Return Xᵀ Y, or Xᵀ X."""
+    return transposed(xp, x) @ (x if y is None else y)
+
+
 def pad(xp: Any, x: Array, before: int, after: int) -> Array:
     """Surround square matrices with rows and columns of zeros."""
     n = x.shape[-1]
-    frame = eye(xp, x, n, before + n + after, k=before)
-    return frame.mT @ (x @ frame)
+    return sandwich(xp, eye(xp, x, before + n + after, n, k=-before), x)
 
 
 def block_diagonal(xp: Any, first: Array, second: Array) -> Array:
     return pad(xp, first, 0, second.shape[-1]) + pad(xp, second, first.shape[-1], 0)
 
 
-def concat(xp: Any, matrices: list[Array], axis: int) -> Array:
-    """Join matrices along one of their last two axes, broadcasting their batch axes."""
-    batches = {tuple(x.shape[:-2]) for x in matrices}
+def concat(xp: Any, arrays: list[Array], axis: int) -> Array:
+    """Join arrays along an axis counted from the end, broadcasting those before their matrices."""
+    if len(arrays) == 1:
+        return arrays[0]
+    core = min(axis, -2)
+    batches = {tuple(x.shape[:core]) for x in arrays}
     if len(batches) > 1:
         batch = batch_shape(**{str(shape): shape for shape in batches})
-        matrices = [
-            x if x.shape[:-2] == batch else xp.broadcast_to(x, (*batch, *x.shape[-2:]))
-            for x in matrices
-        ]
-    return xp.concat(matrices, axis=axis)
+        arrays = [xp.broadcast_to(x, (*batch, *x.shape[core:])) for x in arrays]
+    return xp.concat(arrays, axis=axis)
+
+
+def during(x: Array | None, span: slice) -> Array:
+    """Return some steps of matrices whose third axis from the end is time, or of length 1."""
+    return x if x is None or x.shape[-3] == 1 else x[..., span, :, :]
 
 
 def in_parts(x: Array, each: int, most: int) -> list[Array]:
@@ -55,26 +73,20 @@ def inner(xp: Any, x: Array, y: Array) -> Array:
     return xp.sum(x * y, axis=(-2, -1))
 
 
-def transposed(xp: Any, matrices: Array) -> Array:
-    """Return the transposes as a copy: BLAS is much slower with a view as its small factor."""
-    return xp.reshape(flatten(xp, matrices.mT), matrices.mT.shape)
-
-
-def left_divide(
-    backend: Backend, x: Array, right: Array, sign: int = 1
-) -> tuple[Array, Array, Array]:
-    """Return X⁻¹ `right`, X⁻¹ and ln|det X|. The last is NaN where det X lacks that sign.
-
-    The first is not a product with the second, which would lose twice as many digits.
-    """
+def left_divide(backend: Backend, x: Array, right: Array) -> Array:
+    """Return X⁻¹ `right`, or NaN where det X is not positive. A library would raise."""
     xp = backend.xp
-    actual, log_det = xp.linalg.slogdet(x)
-    valid, unit = actual == sign, identity(xp, x)
-    if not (backend.is_on_host(valid) and xp.all(valid)):
-        x = xp.where(valid[..., None, None], x, unit)
-        log_det = select(xp, valid, log_det, xp.nan)
-    both = xp.linalg.solve(x, concat(xp, [xp.broadcast_to(unit, x.shape), right], axis=-1))
-    return both[..., x.shape[-1] :], both[..., : x.shape[-1]], log_det
+    valid = (xp.linalg.slogdet(backend.detach(x))[0] == 1)[..., None, None]
+    if backend.is_on_host(valid) and xp.all(valid):
+        return xp.linalg.solve(*_as_stacks(xp, x, right))
+    x = xp.where(valid, x, identity(xp, x))
+    return select(xp, valid, xp.linalg.solve(*_as_stacks(xp, x, right)), xp.nan)
+
+
+def _as_stacks(xp: Any, *matrices: Array) -> list[Array]:
+    """Give matrices one batch shape, lest `solve` take the second for a stack of vectors."""
+    batch = batch_shape(**{str(i): tuple(x.shape[:-2]) for i, x in enumerate(matrices)})
+    return [xp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in matrices]
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
@@ -86,6 +98,11 @@ def solve_definite(xp: Any, matrix: Array, vector: Array) -> Array:
     unit = diagonal(xp, matrix) ** -0.5
     scaled = matrix * outer(unit)
     return unit * xp.linalg.solve(scaled, (unit * vector)[..., None])[..., 0]
+
+
+def reciprocal(xp: Any, x: Array) -> Array:
+    """Return 1 / x, or 1 where x is not positive."""
+    return 1 / select(xp, x > 0, x, 1.0)
 
 
 def outer(x: Array) -> Array:
@@ -111,10 +128,10 @@ def gramian(xp: Any, a: Array, q: Array, n_terms: int) -> Array:
     result = xp.zeros_like(q)
     while n_terms:
         if n_terms % 2:
-            result = q + a @ result @ a.mT
+            result = q + sandwich(xp, a, result)
         n_terms //= 2
         if n_terms:
-            q, a = q + a @ q @ a.mT, a @ a
+            q, a = q + sandwich(xp, a, q), a @ a
     return result
 
 

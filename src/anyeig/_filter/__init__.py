@@ -1,0 +1,1 @@
+"""The recursions of a Kalman filter, which adapters may replace by kernels."""

@@ -1,0 +1,238 @@
+"""Filtered and smoothed states."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple
+
+from anyeig._base.backend import Array, ArrayT, Nested
+from anyeig._base.errors import check_room
+from anyeig._base.matrix import diagonal, hermitian_part, identity, may_hold, select
+from anyeig._filter.algebra import (
+    during,
+    gram,
+    left_divide,
+    outer,
+    reciprocal,
+    sandwich,
+    transposed,
+    zeros,
+)
+from anyeig._filter.recursions import in_full, propagate_variance, times
+from anyeig._filter.scan import backwards, covariance_scan
+from anyeig.kalman._filtering import Columns, Filter, Stretch
+from anyeig.kalman._likelihood import checked_log_likelihood
+from anyeig.kalman._model import StateSpace, with_model
+from anyeig.kalman._series import UNSEEN, Series
+from anyeig.kalman._smoothing import Smoother
+from anyeig.kalman._unknowns import Inference, infer
+
+# A smoothed variance is the filtered one less a correction. Below this share, too little is left.
+CANCELLED = 1e-5
+# Of a variance, this share is rounding error.
+ROUNDING = 1e-14
+
+
+class States(NamedTuple, Generic[ArrayT]):
+    """The result of `filter_states` and `smooth_states`.
+
+    Attributes
+    ----------
+    mean : array, shape (..., N, n)
+    covariance : array, shape (..., N, n, n)
+        Infinite where a diffuse start leaves a state undetermined. Its mean then says nothing.
+    log_likelihood : array, shape (...)
+    """
+
+    mean: ArrayT
+    covariance: ArrayT
+    log_likelihood: ArrayT
+
+
+def filter_states(
+    y: ArrayT | Nested,
+    a: Any,
+    c: Any,
+    q: Any,
+    r: Any,
+    *,
+    initial: Any = None,
+    burn_in: int | None = None,
+    g: Any = None,
+    inputs: Any = None,
+    b: Any = None,
+    d: Any = None,
+) -> States[ArrayT]:
+    """Return the distribution of each state x[t], given the outputs up to and including y[t].
+
+    The arguments and the errors are those of `log_likelihood`. For a forecast, end `y` with rows
+    of NaN. The results are differentiable in every array argument.
+
+    Examples
+    --------
+    >>> from anyeig import kalman
+    >>> states = kalman.filter_states([1.0, 4.0, float("nan")], 1.0, 1.0, 1.0, 1.0)
+    >>> states.mean[:, 0].round(3), states.covariance[:, 0, 0].round(3)
+    (array([1., 3., 3.]), array([1.   , 0.667, 1.667]))
+    """
+    model = {"y": y, "a": a, "c": c, "q": q, "r": r, "g": g, "inputs": inputs, "b": b, "d": d}
+    return _states(_filtered, Filter, initial=initial, burn_in=burn_in, **model)
+
+
+def smooth_states(
+    y: ArrayT | Nested,
+    a: Any,
+    c: Any,
+    q: Any,
+    r: Any,
+    *,
+    initial: Any = None,
+    burn_in: int | None = None,
+    g: Any = None,
+    inputs: Any = None,
+    b: Any = None,
+    d: Any = None,
+) -> States[ArrayT]:
+    """Return the distribution of each state x[t], given all the outputs.
+
+    The arguments and the errors are those of `log_likelihood`. The results are differentiable in
+    every array argument.
+
+    Examples
+    --------
+    >>> from anyeig import kalman
+    >>> kalman.smooth_states([1.0, float("nan"), 5.0], 1.0, 1.0, 1.0, 1.0).mean[:, 0].round(3)
+    array([2., 3., 4.])
+    """
+    model = {"y": y, "a": a, "c": c, "q": q, "r": r, "g": g, "inputs": inputs, "b": b, "d": d}
+    return _states(_smoothed, Smoother, initial=initial, burn_in=burn_in, **model)
+
+
+def _states(
+    collect: Callable[[Any], list[tuple[Array, Array]]], kind: type[Filter], **named: Any
+) -> States:
+    def compute(model: StateSpace) -> States:
+        series, xp, n = Series(model), model.backend.xp, model.a.shape[-1]
+        shape = (*model.batch, model.n_steps, n, n)
+        request = f"keeping state covariances of shape {shape}"
+        remedy = "Pass the batch in parts, or fewer steps."
+        check_room(model.backend, model.a, 8 * math.prod(shape), request, remedy)
+        sweep = kind(series, series.noise(model.q, model.r), with_states=True)
+        means, covariances = map(list, zip(*collect(sweep), strict=True))
+        value = checked_log_likelihood(model, sweep.log_likelihood())
+        if series.untracked is not None:
+            lost = series.untracked[..., None, :, None] & (identity(xp, model.a) == 1)
+            covariances = [select(xp, ~lost, x, xp.inf) for x in covariances]
+
+        def joined(parts: list[Array], core: int) -> Array:
+            if len(parts) > 1 or parts[0].shape[:-core] != model.batch:
+                parts = [xp.broadcast_to(x, (*model.batch, *x.shape[-core:])) for x in parts]
+                parts = [xp.concat(parts, axis=-core)]
+            return xp.astype(parts[0], model.dtype, copy=False)
+
+        return States(joined(means, 2), joined(covariances, 3), value)
+
+    return with_model(compute, "yacqr", "acgbdqr", **named)[1]
+
+
+def _filtered(sweep: Filter) -> list[tuple[Array, Array]]:
+    backend, xp, n = sweep.series.backend, sweep.series.xp, sweep.series.n
+    parts, regression = [], sweep.regression
+    for _, (span, _, gains, own, unknowns) in sweep.stretches():
+        update = gains.cross[..., n:, :]
+        mean = (own.states + times(backend, own.outputs, update))[..., 0, :, :]
+        covariance = _nonnegative(sweep, in_full(xp, gains.filtered, span.stop - span.start))
+        if unknowns is not None and regression is not None:
+            columns = xp.moveaxis(
+                unknowns.states + times(backend, unknowns.outputs, update), -3, -2
+            )
+            rows = xp.moveaxis(unknowns.outputs, -3, -2)
+            information, pull = (
+                earlier[..., None, :, :] + xp.cumulative_sum(x @ transposed(xp, rows), axis=-3)
+                for earlier, x in (
+                    (regression.information, rows),
+                    (regression.pull, xp.moveaxis(own.outputs, -3, -2)),
+                )
+            )
+            _, _, metric, is_flat = regression.prior
+            inference = infer(backend, information, metric[..., None, :], is_flat[..., None])
+            mean = mean - (pull @ inference.doubt @ columns)[..., 0, :]
+            covariance = _with_unknowns(sweep, covariance, columns, inference)
+        parts.append((mean, covariance))
+    return parts
+
+
+def _smoothed(sweep: Smoother) -> list[tuple[Array, Array]]:
+    backend, xp, n = sweep.series.backend, sweep.series.xp, sweep.series.n
+    parts: list[tuple[Array, Array]] = []
+    later = following = zeros(xp, sweep.spread, n, n)
+    for stretch, own, unknowns in sweep.run().backwards():
+        gains, count = stretch.gains, stretch.span.stop - stretch.span.start
+        arrays = gains.table, None, gains.filtered, gains.cross, later
+        later, covariance = backend.accelerate(propagate_variance, *arrays, n_steps=count)
+        covariance = _repaired(sweep, stretch, covariance, following)
+        following = covariance[..., 0, :, :]
+        if unknowns is not None and sweep.regression is not None:
+            columns = xp.moveaxis(_path(sweep, stretch, stretch.unknowns, unknowns), -3, -2)
+            doubt, unseen, *rest = sweep.regression.inference
+            doubt, unseen = (x if x is None else x[..., None, :, :] for x in (doubt, unseen))
+            covariance = _with_unknowns(sweep, covariance, columns, Inference(doubt, unseen, *rest))
+        parts.insert(0, (_path(sweep, stretch, stretch.own, own)[..., 0, :, :], covariance))
+    return parts
+
+
+def _path(sweep: Smoother, stretch: Stretch, forward: Columns, backward: Columns) -> Array:
+    """Return the smoothed states of some columns."""
+    backend, n, cross = sweep.series.backend, sweep.series.n, stretch.gains.cross
+    filtered = forward.states + times(backend, forward.outputs, cross[..., n:, :])
+    return filtered + times(backend, backward.states, cross[..., :n, :])
+
+
+def _with_unknowns(sweep: Filter, covariance: Array, columns: Array, inference: Inference) -> Array:
+    """Add the doubt about the unknowns. `columns` has time before its matrices."""
+    xp = sweep.series.xp
+    covariance = covariance + hermitian_part(xp, gram(xp, columns, inference.doubt @ columns))
+    if inference.unseen is None:
+        return covariance
+    columns = sweep.series.backend.detach(columns) / xp.sqrt(sweep.spread)[..., None, None, :]
+    growth = gram(xp, inference.unseen @ columns)
+    own = diagonal(xp, growth)
+    is_open = own > UNSEEN + UNSEEN**2 * xp.sum(own, axis=-1, keepdims=True)
+    both = is_open[..., None] & is_open[..., None, :] & (growth**2 > UNSEEN * outer(own))
+    return xp.where(both, xp.sign(growth) * xp.inf, covariance)
+
+
+def _repaired(sweep: Smoother, stretch: Stretch, smoothed: Array, following: Array) -> Array:
+    """Where the correction cancels, as at the end of a long gap, go back from the next state.
+
+    That is the recursion of Rauch, Tung and Striebel, as a sum of semidefinite terms.
+    """
+    backend, xp, span = sweep.series.backend, sweep.series.xp, stretch.span
+    count = span.stop - span.start
+    variances = in_full(xp, diagonal(xp, stretch.gains.filtered)[..., None], count)[..., 0]
+    is_lost = diagonal(xp, smoothed) <= CANCELLED * variances
+    if not may_hold(backend, is_lost):
+        return smoothed
+    is_lost = xp.any(is_lost & (variances > ROUNDING * sweep.spread[..., None, :]), axis=-1)
+    if may_hold(backend, is_lost):
+        a, filtered = stretch.steps.a, in_full(xp, stretch.gains.filtered, count)
+        noise = sandwich(xp, stretch.steps.g, during(sweep.noise.q, span))
+        predicted, unit = sandwich(xp, a, filtered) + noise, identity(xp, a)
+        scale = xp.sqrt(reciprocal(xp, backend.detach(diagonal(xp, predicted))))
+        pivot, right = predicted * outer(scale) + ROUNDING * unit, scale[..., None] * (a @ filtered)
+        back = transposed(xp, scale[..., None] * left_divide(backend, pivot, right))
+        is_lost = is_lost[..., None, None] & xp.all(back == back, axis=(-2, -1), keepdims=True)
+        back = select(xp, is_lost, back)
+        own = sandwich(xp, unit - back @ a, filtered) + sandwich(xp, back, noise)
+        own = xp.where(is_lost, own, smoothed)
+        smoothed = backwards(covariance_scan, xp, back, own, count, following[..., None, :, :])
+        smoothed = hermitian_part(xp, smoothed[..., :-1, :, :])
+    return _nonnegative(sweep, smoothed)
+
+
+def _nonnegative(sweep: Filter, covariance: Array) -> Array:
+    """Raise to zero the variances that rounding left below it, as with an exact sensor."""
+    backend, xp = sweep.series.backend, sweep.series.xp
+    variances = backend.detach(diagonal(xp, covariance))
+    if not may_hold(backend, variances < 0):
+        return covariance
+    return covariance - identity(xp, covariance) * select(xp, variances < 0, variances)[..., None]
