@@ -171,14 +171,14 @@ import resource
 import numpy as np
 from anyeig import kalman
 
-y, many = np.ones(20_000), np.ones((50_000, 1, 1))
+y, many = np.ones(20_000), np.ones((90_000, 1, 1))
 resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9, 8 * 10**9))
 for request in (
     lambda: kalman.output_covariance(0.5, 1, 1, 1, 10**6),
     lambda: kalman.output_covariance(0.5, 1, 1, 1, len(y)),  # P alone would fit
     lambda: kalman.log_likelihood(y, 0.5, 1, 1, 1, method="cholesky"),
-    lambda: kalman.log_likelihood(y, 0.5, 1, many, 1),
-    lambda: kalman.fit_noise(y, many, 1),
+    lambda: kalman.smooth_states(y, 0.5, 1, many, 1),
+    lambda: kalman.filter_states(y, many, 1, 1, 1),
     lambda: kalman.fit_noise(y, np.eye(200) / 2, np.ones(200)),
 ):
     try:

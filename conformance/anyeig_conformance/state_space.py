@@ -98,3 +98,52 @@ def textbook_log_likelihood(y, a, c, q, r, start, drive=None):
         cov = a @ (cov - gain @ spread @ gain.T) @ a.T + q
         cov = (cov + cov.T) / 2
     return -total / 2
+
+
+def dense_states(y, a, c, q, r, initial=None, drive=None):
+    """Smooth by one solve with the covariance of all outputs. No `initial` is a flat prior.
+
+    Each matrix is one for all steps, or a stack. Return means, covariances and the log-likelihood.
+    """
+    count, n = len(y), np.shape(a)[-1]
+    a, c, q, r = (np.broadcast_to(x, (count, *np.shape(x)[-2:])) for x in (a, c, q, r))
+    mean, first = (np.zeros(n), np.zeros((n, n))) if initial is None else initial
+    # The states are a linear map of the first state and each step's noise.
+    response = np.eye(count * n).reshape(count, n, count * n)
+    for t in range(count - 1):
+        response[t + 1] += a[t] @ response[t]
+    response = response.reshape(count * n, -1)
+    states = response @ linalg.block_diag(first, *q[:-1]) @ response.T
+    means = (
+        response @ np.vstack([mean, np.zeros((count, n)) if drive is None else drive])[:-1].ravel()
+    )
+    seen = ~np.isnan(y.ravel())
+    design = linalg.block_diag(*c)[seen]
+    outputs = design @ states @ design.T + linalg.block_diag(*r)[np.ix_(seen, seen)]
+    precision, errors = np.linalg.inv(outputs), y.ravel()[seen] - design @ means
+    gain, log_det = states @ design.T @ precision, np.linalg.slogdet(2 * np.pi * outputs)[1]
+    states = states - gain @ design @ states
+    if initial is None:
+        regressors = design @ response[:, :n]
+        doubt = np.linalg.inv(regressors.T @ precision @ regressors)
+        start, lever = (
+            doubt @ regressors.T @ precision @ errors,
+            response[:, :n] - gain @ regressors,
+        )
+        means, errors = means + response[:, :n] @ start, errors - regressors @ start
+        states, log_det = states + lever @ doubt @ lever.T, log_det - np.linalg.slogdet(doubt)[1]
+    blocks = np.einsum("titj->tij", states.reshape(count, n, count, n))
+    value = -(log_det + errors @ precision @ errors) / 2
+    return (means + gain @ errors).reshape(count, n), blocks, value
+
+
+def tracking(rng, n_steps, q=0.04, r=0.09, axes=1):
+    """Return fixes at irregular times of a target under random acceleration, and a, c and g."""
+    dt = rng.exponential(1.0, n_steps)[:, None, None]
+    a = np.kron(np.eye(2) + dt * np.eye(2, k=1), np.eye(axes))
+    g = np.kron(np.concatenate([dt**2 / 2, dt], axis=1), np.eye(axes))
+    pushes = np.einsum("tij,tj->ti", g, q**0.5 * rng.standard_normal((n_steps, axes)))
+    speed = np.cumsum(pushes[:, axes:], axis=0) - pushes[:, axes:]
+    moves = dt[:, 0] * speed + pushes[:, :axes]
+    y = np.cumsum(moves, axis=0) - moves + r**0.5 * rng.standard_normal(moves.shape)
+    return y, a, np.eye(axes, 2 * axes), g

@@ -11,7 +11,7 @@ from anyeig_conformance.state_space import draw, real_series
 
 def fit(target, *arrays, **options):
     result = kalman.fit_noise(*map(target.array, arrays), **options)
-    return kalman.NoiseFit(*map(target.numpy, result[:-1]), result.n_evaluations)
+    return kalman.NoiseFit(*(x if isinstance(x, int) else target.numpy(x) for x in result))
 
 
 def test_nile(target):
@@ -52,7 +52,7 @@ def test_each_series_of_a_batch_gets_its_own_fit(target, rng, n_steps):
     y = rng.standard_normal((2, n_steps, 1)).cumsum(1) + rng.standard_normal((2, n_steps, 1))
     y[1] *= 1e6
     y[1, 10:20] = np.nan
-    poles = np.array([0.99, 1.0])[:, None, None]
+    poles = np.array([0.999, 1.0])[:, None, None]
     result = fit(target, y, poles, 1.0)
     for i in range(2):
         alone = kalman.fit_noise(y[i], poles[i], 1.0)

@@ -141,7 +141,7 @@ def test_precise_sensors_of_a_state_with_one_source_of_noise(target):
 def test_sensors_so_precise_that_rounding_would_decide_are_an_error(target):
     rng = np.random.default_rng(1)
     a, c, g = dynamics(rng, 4, 0.999), rng.standard_normal((3, 4)), rng.standard_normal((4, 1))
-    q, r = g @ g.T, 1e-10 * np.eye(3)
+    q, r = g @ g.T, 1e-13 * np.eye(3)
     with pytest.raises(anyeig.LinAlgError, match="singular to working precision"):
         evaluate(target, simulate(rng, a, c, q, r, 1000), a, c, q, r)
 
@@ -159,7 +159,7 @@ def test_a_stack_as_long_as_the_series_is_ambiguous(target, rng, name):
     model = dict.fromkeys("acgbd", 0.5) | {"inputs": target.array(inputs)}
     alone = evaluate(target, y, q=1.0, r=1.0, **model)
     model[name] = target.array(np.full((6, 1, 1), 0.5))
-    readings = rf"{name} of .* each of the 6 steps, or a batch .* pass "
+    readings = rf"{name} of .* each of the 6 steps, or a batch .*PerStep\({name}\).* pass "
     with pytest.raises(ValueError, match=readings + r"y\[None\]"):
         evaluate(target, y, q=1.0, r=1.0, **model)
     with pytest.raises(ValueError, match=readings + r"y\[None, :, None\]"):

@@ -155,7 +155,7 @@ def _is_patchy(series: Series) -> bool:
     seen = xp.cumulative_sum(
         xp.astype(series.observed[..., : window(series), :], xp.int32), axis=-2
     )
-    has_hole = xp.any(seen[..., WINDOW:, :] - seen[..., :-WINDOW, :] < WINDOW / 2)
+    has_hole = xp.any(seen[..., WINDOW:, :] - seen[..., :-WINDOW, :] < WINDOW // 2)
     return bool(has_hole) or _has_less(series, PATCHY)
 
 

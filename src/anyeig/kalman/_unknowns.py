@@ -18,6 +18,7 @@ from anyeig._filter.algebra import (
     null_projector,
     outer,
     pad,
+    reciprocal,
     sandwich,
     transposed,
     zeros,
@@ -50,26 +51,38 @@ class Inference(NamedTuple):
 
 
 def prior_of(series: Series, noise: Noise, spread: Array) -> Prior:
-    backend, xp, given = series.backend, series.xp, series.model.covariance
-    unit = identity(xp, noise.start)
-    natural = unit * spread[..., None]
+    xp, given = series.xp, series.model.covariance
     if given is not None:
-        given = hermitian_part(xp, given)
-        fixed = backend.detach(given)
-        variances = diagonal(xp, fixed)
-        is_wide = (variances > WIDE * spread) & xp.all(fixed * (1 - unit) == 0, axis=-1)
-        if not may_hold(backend, is_wide):
-            return Prior(given, None, None, None)
-        # The excess is a constant, so derivatives pass through what is left.
-        covariance = xp.where(is_wide[..., None] & (unit == 1), natural + (given - fixed), given)
-        metric = select(xp, is_wide, spread / (variances - spread), 1.0)
-        columns = select(xp, is_wide[..., None], xp.sqrt(natural))
-        return Prior(covariance, columns, metric, xp.zeros_like(is_wide[..., 0]))
+        return _given_prior(series.backend, hermitian_part(xp, given), spread)
     if series.is_diffuse is None:
         return Prior(noise.start, None, None, None)
-    natural = select(xp, series.is_diffuse[..., None, None], natural)
+    natural = select(
+        xp, series.is_diffuse[..., None, None], identity(xp, spread) * spread[..., None]
+    )
     # The prior is κ I in the caller's units of the state.
     return Prior(noise.start + natural, xp.sqrt(natural), spread, xp.ones_like(series.is_diffuse))
+
+
+def _given_prior(backend: Backend, given: Array, spread: Array) -> Prior:
+    """Leave to the unknowns what a covariance has beyond the natural size, if that is much."""
+    xp, fixed = backend.xp, backend.detach(given)
+    variances = diagonal(xp, fixed)
+    is_wide = xp.any(variances > WIDE * spread, axis=-1)
+    if not may_hold(backend, is_wide):
+        return Prior(given, None, None, None)
+    scale = xp.sqrt(reciprocal(xp, variances))
+    values, vectors = backend.eigh(fixed * outer(scale), vectors=True)
+    roots = (
+        transposed(xp, vectors / scale[..., None])
+        * xp.sqrt(select(xp, values > 0, values))[..., None]
+    )
+    sizes = xp.sum(roots**2 / spread[..., None, :], axis=-1)
+    sizes = select(xp, sizes > WIDE, sizes, 1.0)
+    roots = roots / xp.sqrt(sizes)[..., None]
+    # The excess is a constant, so derivatives pass through what is left.
+    covariance = gram(xp, roots) + (given - fixed)
+    columns = select(xp, sizes[..., None] > 1, roots)
+    return Prior(covariance, columns, reciprocal(xp, sizes - 1), xp.zeros_like(is_wide))
 
 
 def infer(
