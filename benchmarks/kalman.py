@@ -1,11 +1,12 @@
-"""Compare `kalman.fit_noise` with statsmodels, and measure how its cost grows.
+"""Compare `anyeig.kalman` with statsmodels, and measure how its cost grows.
 
-python benchmarks/kalman.py                       # everything, in about five minutes
+python benchmarks/kalman.py                       # everything, in about ten minutes
 python benchmarks/kalman.py speed --kinds slow --steps 10000 --sizes 4x2d
 python benchmarks/kalman.py accuracy --systems 200
 """
 
 import argparse
+import functools
 import tracemalloc
 
 import numpy as np
@@ -79,26 +80,77 @@ def speed(options):
                 yield kind, n_steps, size, duration(ours), duration(theirs), *ratios, f"{ahead:.1e}"
 
 
+def varying_system(size, n_steps, seed=0):
+    """Return a target's irregular fixes along some axes, of which a tenth are missing."""
+    rng, axes = np.random.default_rng(seed), int(size.split("x")[1][:-1])
+    y, a, c, g = state_space.tracking(rng, n_steps, axes=axes)
+    y[rng.random(y.shape) < 0.1] = np.nan
+    return y, a, c, 0.04 * np.eye(axes), 0.09 * np.eye(axes), g
+
+
+def per_step(x):
+    return kalman.PerStep(x) if x is not None and x.ndim == 3 else x
+
+
+def smoothing_cell(kind, size, n_steps, count):
+    """Time `count` series with gaps of their own. The peer's models are built beforehand."""
+    if kind == "varying":
+        y, a, c, q, r, g = varying_system(size, n_steps)
+    else:
+        (y, a, c, q, r, _), g = draw(kind, size, n_steps), None
+    y = np.stack([np.roll(y, 7 * i, axis=0) for i in range(count)])
+    peers = [NoiseModel(one, a, c, g=g) for one in y]
+    y = y[0] if count == 1 else y
+    ours, _ = best_of(lambda: kalman.smooth_states(y, per_step(a), c, q, r, g=per_step(g)))
+    theirs, _ = best_of(lambda: [peer.smoothed(q, r) and None for peer in peers])
+    return f"{duration(ours)}, {ratio(theirs / ours)}"
+
+
+def smoothing(options):
+    for count, n_steps in (1, 1000), (1, 100_000), (200, 1000):
+        for size in options.sizes or ["2x1d", "4x2d", "12x6d"]:
+            kinds = "ordinary", "missing", "varying"
+            yield count, n_steps, size, *(smoothing_cell(x, size, n_steps, count) for x in kinds)
+
+
+def varying(options):
+    for n_steps in options.steps or (1000, 10_000):
+        for size in options.sizes or ["2x1d", "4x2d", "6x3f"]:
+            y, a, c, _, _, g = varying_system(size, n_steps)
+            structure = {"d": "diagonal", "f": "full"}[size[-1]]
+            peer = NoiseModel(y, a, c, structure, g)
+            search, parameters = best_of(peer.search)
+            theirs = search + best_of(peer.smooth, parameters)[0]
+            model = {"a": per_step(a), "c": c, "g": per_step(g), "structure": structure}
+            ours, result = best_of(functools.partial(kalman.fit_noise, y, **model))
+            ahead = result.log_likelihood - peer.exact_log_likelihood(parameters)
+            yield n_steps, size, duration(ours), ratio(theirs / ours), f"{ahead:.1e}"
+
+
+def peak_memory(function, *arguments):
+    tracemalloc.start()
+    function(*arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{peak / 1e6:.0f} MB"
+
+
 def growth(options):
-    for kind in options.kinds:
-        for size in options.sizes or ["2x2d"]:
-            for n_steps in options.steps or (10**4, 10**5, 10**6):
-                system = draw(kind, size, n_steps)
-                seconds, result = best_of(fit, system)
-                tracemalloc.start()
-                fit(system)
-                peak = tracemalloc.get_traced_memory()[1]
-                tracemalloc.stop()
-                times = duration(seconds), duration(seconds / n_steps)
-                memory = f"{peak / 1e6:.1f} MB", f"{peak // n_steps} B"
-                yield kind, size, n_steps, *times, *memory, result.n_evaluations
+    for size in options.sizes or ["2x2d", "30x5d"]:
+        for n_steps in options.steps or (20_000, 200_000):
+            system, cells = draw("missing", size, n_steps), []
+            for call in (kalman.log_likelihood, *system[:5]), (fit, system):
+                cells += duration(best_of(*call)[0]), peak_memory(*call)
+            yield size, n_steps, *cells
 
 
 HEADERS = {
     real: "Series, anyeig, statsmodels, Rank of Q, Rank of R",
     accuracy: "Kind, Systems, Least lead, Greatest lead, Behind by over 0.001",
     speed: "Kind, N, Size, anyeig, statsmodels, Ratio, Search only, Target, Lead",
-    growth: "Kind, Size, N, Time, Time a step, Peak memory, Memory a step, Evaluations",
+    smoothing: "Series, N, Size, Constant, With gaps, Irregular with gaps",
+    varying: "N, Size, anyeig, Ratio, Lead",
+    growth: "Size, N, Likelihood, Its memory, Fit, Its memory",
 }
 
 

@@ -33,19 +33,6 @@ def simulate(n_steps, rng):
     return heater, states, readings
 
 
-def run_filter(readings, heater, q, r):
-    """Return the filtered states. The gain varies, since the reference is mostly missing."""
-    state, error, path = np.zeros(2), np.eye(2), []
-    for y, u in zip(readings, heater, strict=True):
-        seen = ~np.isnan(y)
-        c = C[seen]
-        gain = np.linalg.solve(c @ error @ c.T + r[np.ix_(seen, seen)], c @ error).T
-        state, error = state + gain @ (y[seen] - c @ state), error - gain @ c @ error
-        path.append(state)
-        state, error = A @ state + B @ u, A @ error @ A.T + q
-    return np.array(path)
-
-
 def main(output="drifting_sensor.png"):
     heater, states, readings = simulate(10_000, np.random.default_rng(0))
     fit = kalman.fit_noise(readings, A, C, structure="diagonal", inputs=heater, b=B)
@@ -61,7 +48,7 @@ def main(output="drifting_sensor.png"):
     filters = {"Before: guessed": (GUESSED_Q, GUESSED_R), "After: fitted": (fit.q, fit.r)}
     steps, last = np.arange(len(states)), slice(-800, None)
     for (top, bottom), (title, (q, r)) in zip(axes.T, filters.items(), strict=True):
-        path = run_filter(readings, heater, q, r)
+        path = kalman.filter_states(readings, A, C, q, r, inputs=heater, b=B).mean
         rms = np.sqrt(np.mean((path - states)[:, 0] ** 2))
         print(f"{title} Q and R, RMS error of the temperature {rms:.2f} K")
         top.plot(steps[last], readings[last, 0], ".", color="0.8", ms=2, label="thermometer")

@@ -1,11 +1,13 @@
-"""Derivatives of `kalman.log_likelihood` on torch, and `anyeig.kalman` on JAX arrays."""
+"""Derivatives and other transformations of `anyeig.kalman`, on torch and JAX."""
+
+import functools
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from anyeig import kalman
-from anyeig_conformance.state_space import draw, real_series
+from anyeig_conformance.state_space import draw, real_series, tracking
 
 
 @pytest.fixture
@@ -46,6 +48,42 @@ def test_routes_have_the_same_gradient(torch, method, case):
     expected = torch.autograd.grad(kalman.log_likelihood(*arrays), arrays)
     result = torch.autograd.grad(kalman.log_likelihood(*arrays, method=method), arrays)
     torch.testing.assert_close(result, expected, rtol=1e-9, atol=1e-10)
+
+
+def irregular(function, y, a, c, q, r, g, *initial):
+    """Return the states of a varying model, from the step on at which all are determined."""
+    options = {"g": kalman.PerStep(g), "initial": initial or None}
+    mean, covariance, value = function(y, kalman.PerStep(a), c, q, r, **options)
+    return mean, covariance[2:], value
+
+
+def irregular_arrays():
+    y, a, c, g = tracking(np.random.default_rng(0), 6)
+    y[3] = np.nan
+    return [y, a, c, np.eye(1) / 2, np.eye(1), g]
+
+
+@pytest.mark.parametrize("function", [kalman.filter_states, kalman.smooth_states])
+@pytest.mark.parametrize("start", ["diffuse", "given", "stationary"])
+def test_states_have_gradients(torch, function, start):
+    arrays = irregular_arrays() + [np.ones(2), np.diag([1.0, 1e4])] * (start == "given")
+    call = functools.partial(irregular, function)
+    if start == "stationary":  # long enough for the filter to become steady
+        call, arrays = function, draw(2, "ordinary", 2, 2, "full", 80)[:5]
+    assert torch.autograd.gradcheck(call, leaves(torch, arrays), fast_mode=True)
+
+
+def test_jax_compiles_the_gradients_that_torch_gives(torch):
+    jax = pytest.importorskip("jax")
+
+    def loss(*arrays):
+        return sum((x**2).sum() for x in irregular(kalman.smooth_states, *arrays))
+
+    arrays = leaves(torch, irregular_arrays())
+    with jax.enable_x64(True):
+        found = jax.jit(jax.grad(loss, range(6)))(*irregular_arrays())
+    for x, expected in zip(found, torch.autograd.grad(loss(*arrays), arrays), strict=True):
+        assert_allclose(x, expected, rtol=1e-8, atol=1e-10)
 
 
 def test_vmap_equals_a_batch(torch):

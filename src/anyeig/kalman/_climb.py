@@ -35,6 +35,9 @@ MAX_PATH_STEPS = 60  # of `_interior_point`
 MAX_GUESSES = 4  # of `_active_set`
 TO_BOUNDARY = 0.99  # of the way, as is usual for interior-point methods
 
+# A start has met a higher one if their squared distance, in standard errors, is below this.
+MET = 0.02
+
 MOVES_KEPT = 6  # by `Secants`
 # The slope is taken to fall by at least this share over a move, so a leap is at most 5 moves.
 LEAST_BEND = 0.2
@@ -59,13 +62,14 @@ def maximize(
     """Climb from `point` to a local maximum.
 
     `evaluate` is the objective or a stand-in. Steps are cautious while a series may be far off.
+    An axis before the batch holds competing starts, each of which ends if it meets a higher one.
     """
     space, xp, tol = objective.space, objective.space.xp, stop.tol
     length = xp.ones_like(point.value)
     spare = stop.polish * length
     active = far = length > 0
     trusted = ~active
-    secants = Secants(space)
+    secants, competes = Secants(space), length.ndim > len(objective.batch)
     for iteration in range(stop.max_iterations + 1):
         step, remaining = _newton_step(objective, point, far)
         target = point.parameters + length[..., None] * step
@@ -80,10 +84,14 @@ def maximize(
         spare = spare - xp.astype(~unfinished, spare.dtype)
         polishing = (spare >= 0) & (remaining > POLISH_FACTOR * tol)
         active = active & (unfinished | polishing) & (length > SHORTEST)
+        if competes:
+            is_close = distance(xp, point, point.parameters[:, None, ...]) < MET
+            active = active & ~xp.any(is_close & (point.value > point.value[:, None, ...]), axis=1)
         if iteration == stop.max_iterations or not xp.any(active):
             break
 
-        trial = evaluate(xp.where(active[..., None], target, point.parameters))
+        target = xp.where(active[..., None], target, point.parameters)
+        trial = _of_active_starts(xp, evaluate, target, active) if competes else evaluate(target)
         rise = trial.value - point.value
         accepted = active & (rise > -ROUNDING * objective.n_observed)
         # A leap that fails is followed by the plain step, at full length.
@@ -94,6 +102,24 @@ def maximize(
         point = choose(xp, accepted, trial, point)
     # If no step however short gains anything, rounding hides what little remains.
     return Climb(point, select(xp, (length > SHORTEST) | ~(remaining < UNRESOLVED), remaining))
+
+
+def distance(xp: Any, point: Point, parameters: Array) -> Array:
+    """Return the squared distance of some parameters from the point, in its standard errors."""
+    move = matvec(point.axes, parameters - point.parameters)
+    return xp.sum(move * matvec(point.information, move), axis=-1)
+
+
+def _of_active_starts(
+    xp: Any, evaluate: Callable[[Array], Point], starts: Array, active: Array
+) -> Point:
+    """Evaluate the starts from which some series still climbs. The others get a neighbour's."""
+    is_live = xp.any(xp.reshape(active, (active.shape[0], -1)), axis=1)
+    if xp.all(is_live):
+        return evaluate(starts)
+    live = xp.nonzero(is_live)[0]
+    places = xp.clip(xp.cumulative_sum(xp.astype(is_live, live.dtype)) - 1, 0, None)
+    return Point(*(xp.take(x, places, axis=0) for x in evaluate(xp.take(starts, live, axis=0))))
 
 
 def choose(xp: Any, condition: Array, first: Point, second: Point) -> Point:

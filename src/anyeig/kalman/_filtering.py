@@ -15,7 +15,7 @@ from anyeig.kalman._unknowns import Regression, prior_of
 # A stretch holds about this many numbers, or this few steps.
 MOST_NUMBERS, FEWEST_STEPS = 1_000_000, 16
 # The first stretch with unknowns holds about this many numbers for them. The next ones grow.
-FIRST_NUMBERS, GROWTH = 5000, 4
+FIRST_NUMBERS, GROWTH = 6000, 4
 # The unknowns end once they add less than this share to the variance of each state. A pass with
 # no way back can end them much earlier, by moving that variance into the filter's own.
 DECAYED, ABSORBED = 1e-26, 100.0
@@ -102,7 +102,9 @@ class Filter:
         self.squares: Array = 0.0
         at, done, (length, longest) = self._first, 0, self._lengths()
         while done < series.n_steps:
-            length = longest if at.columns is None else min(length, longest)
+            # One more stretch costs more than carrying the unknowns through a short rest.
+            is_rest = at.columns is None or series.n_steps - done <= GROWTH * length
+            length = longest if is_rest else min(length, longest)
             stretch = self.stretch(slice(done, min(done + length, series.n_steps)), at)
             yield at, stretch
             done, length = stretch.span.stop, GROWTH * length

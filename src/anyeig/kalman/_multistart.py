@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 from anyeig._base.backend import Array, device
 from anyeig._base.matrix import select
-from anyeig._filter.algebra import eye, gram, in_parts, matvec
-from anyeig.kalman._climb import Climb, Stopping, choose, maximize
+from anyeig._filter.algebra import eye, gram, in_parts
+from anyeig.kalman._climb import Climb, Stopping, choose, distance, maximize
 from anyeig.kalman._objective import Objective, Point
 from anyeig.kalman._parameters import Parameters
 from anyeig.kalman._series import Series
@@ -119,21 +119,16 @@ def _race(
 
 def _distinct(xp: Any, ends: Point, n_known: int) -> Iterator[Array]:
     """Yield each maximum once, except those of the first `n_known` ends. There is at least one."""
-
-    def differs(parameters: Array) -> Array:
-        move = matvec(ends.axes, parameters - ends.parameters)
-        return xp.sum(move * matvec(ends.information, move), axis=-1) > SAME
-
     left = xp.isfinite(ends.value)
     for i in range(n_known):
-        left = left & differs(ends.parameters[i, ...])
+        left = left & (distance(xp, ends, ends.parameters[i, ...]) > SAME)
     for n_found in range(n_known, ends.value.shape[0]):
         if n_found and not xp.any(left):
             return
         best = xp.argmax(select(xp, left, ends.value, -xp.inf), axis=0, keepdims=True)
         best = xp.broadcast_to(best[..., None], (1, *ends.parameters.shape[1:]))
         leader = xp.take_along_axis(ends.parameters, best, axis=0)[0, ...]
-        left = left & differs(leader)
+        left = left & (distance(xp, ends, leader) > SAME)
         yield leader
 
 

@@ -1,0 +1,257 @@
+"""States, varying models and the options of the fit, where one backend is enough."""
+
+import runpy
+import tracemalloc
+from pathlib import Path
+
+import mpmath
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize
+
+import anyeig
+from anyeig import kalman
+from anyeig.kalman import PerStep, _filtering, _smoothing
+from anyeig_backends.cpu import filtering
+from anyeig_conformance.state_space import dense_states, draw, real_series, simulate, tracking
+
+TREND, LEVEL, ONE = np.array([[1.0, 1.0], [0.0, 1.0]]), np.eye(1, 2), np.eye(1)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(16)
+
+
+@pytest.fixture(params=["kernel", "portable"])
+def route(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setattr(filtering, "has_fast_extra", lambda: False)
+
+
+@pytest.fixture
+def peer():
+    pytest.importorskip("statsmodels")
+    from anyeig_conformance.state_space_peer import NoiseModel
+
+    return NoiseModel
+
+
+@pytest.mark.parametrize("kind", ["missing", "slow", "walk", "varying"])
+def test_states_agree_with_statsmodels(rng, route, peer, kind):
+    if kind == "varying":
+        (y, a, c, g), q, r = tracking(rng, 3000, axes=2), 0.04 * np.eye(2), 0.09 * np.eye(2)
+        model = {"a": PerStep(a), "g": PerStep(g)}
+    else:
+        (y, a, c, q, r, _), g = draw(3, kind, 2, 2, "full", 3000), None
+        model = {"a": a}
+    y[500:520] = y[1000:2000:3, 0] = np.nan
+    other = peer(y, a, c, g=g)
+    other.ssm.tolerance = 0
+    expected = other.smoothed(q, r)
+    for name, function in ("filtered", kalman.filter_states), ("smoothed", kalman.smooth_states):
+        mean, covariance, value = function(y, c=c, q=q, r=r, **model)
+        assert_allclose(mean, getattr(expected, f"{name}_state").T, rtol=1e-10, atol=1e-8)
+        theirs, later = getattr(expected, f"{name}_state_cov").T, expected.nobs_diffuse
+        assert_allclose(covariance[later:], theirs[later:], rtol=1e-8, atol=1e-8)
+        assert_allclose(value, expected.llf, rtol=1e-10)
+
+
+def test_covariances_at_the_end_of_a_long_gap(rng, route):
+    """The filter's variance there is 10⁹ times the smoother's."""
+    q, y = np.diag([1.0, 0.01]), rng.standard_normal((8000, 1))
+    y[10:-10] = np.nan
+    covariance = kalman.smooth_states(y, TREND, LEVEL, q, 1.0).covariance
+    # Backwards, a level is its successor less a slope that lags by a step.
+    mirrored = kalman.smooth_states(y[::-1], TREND, LEVEL, q, 1.0).covariance
+    assert_allclose(covariance[::-1, 0, 0], mirrored[:, 0, 0], rtol=1e-6)
+
+
+def test_a_line_without_process_noise_is_least_squares(rng, route):
+    t, y = np.arange(20_000), rng.standard_normal(20_000)
+    (slope, level), doubt = np.polyfit(t, y, 1, cov="unscaled")
+    mean, covariance, _ = kalman.smooth_states(y, TREND, LEVEL, [0.0, 0.0], 1.0)
+    assert_allclose(mean, np.c_[level + slope * t, slope + 0 * t], rtol=1e-7, atol=1e-10)
+    assert_allclose(covariance[0], doubt[::-1, ::-1], rtol=1e-7)
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.5])
+def test_a_very_wide_prior_is_as_exact_as_a_diffuse_one(rng, correlation):
+    model = rng.standard_normal((40, 1)), TREND, LEVEL, np.eye(2), ONE
+    wide = [0, 0], 1e14 * np.array([[1, correlation], [correlation, 1]])
+    found = kalman.smooth_states(*model, initial=wide)
+    assert_allclose(found.covariance, dense_states(*model)[1], rtol=1e-9)
+
+
+def test_precise_sensors_get_an_accurate_likelihood():
+    y, a, c, q, r, _ = draw(1, "ordinary", 2, 3, "full", 8)
+    r = 1e-8 * r
+    y = simulate(np.random.default_rng(0), a, c, q, r, 8)
+    with mpmath.workdps(40):
+        a_, c_, q_, r_ = (mpmath.matrix(x.tolist()) for x in (a, c, q, r))
+        mean, covariance, total = mpmath.zeros(2, 1), q_, 0
+        for row in y:
+            error, spread = mpmath.matrix(row) - c_ * mean, c_ * covariance * c_.T + r_
+            total -= (
+                mpmath.log(mpmath.det(2 * mpmath.pi * spread)) + (error.T * spread**-1 * error)[0]
+            ) / 2
+            gain = covariance * c_.T * spread**-1
+            mean = a_ * (mean + gain * error)
+            covariance = a_ * (covariance - gain * c_ * covariance) * a_.T + q_
+    assert_allclose(kalman.log_likelihood(y, a, c, q, r, burn_in=1), float(total), atol=1e-5)
+
+
+@pytest.mark.parametrize("a", [TREND, 0.9 * TREND, np.eye(2)])
+def test_stretches_do_not_change_the_results(rng, monkeypatch, a):
+    y = simulate(rng, a, LEVEL, np.eye(2), ONE, 300) + 3
+    y[:20] = y[rng.random(y.shape) < 0.1] = np.nan
+
+    def results():
+        fit = kalman.fit_noise(y, a, LEVEL, structure="scalar", intercept=True, multistart=False)
+        model = y, a, LEVEL, np.eye(2), 1.0
+        return *kalman.filter_states(*model), *kalman.smooth_states(*model), *fit[:5], fit.intercept
+
+    whole = results()
+    for module, name in (_filtering, "MOST_NUMBERS"), (_smoothing, "MOST_KEPT"):
+        monkeypatch.setattr(module, name, 0)
+    for found, expected in zip(results(), whole, strict=True):
+        assert_allclose(found, expected, rtol=1e-7, atol=1e-8)
+
+
+def test_memory_hardly_grows_with_the_series():
+    y, *model, _ = draw(1, "missing", 30, 3, "diagonal", 20_000)
+    kalman.log_likelihood(y[:9], *model)
+    peaks = []
+    for n_steps in 2000, 20_000:
+        tracemalloc.start()
+        kalman.log_likelihood(y[:n_steps], *model)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < min(1.2 * peaks[0], 30e6)
+
+
+def test_an_irregular_fit_reaches_the_likelihood_of_statsmodels(rng, peer):
+    y, a, c, g = tracking(rng, 1500)
+    fit, other = kalman.fit_noise(y, PerStep(a), c, g=PerStep(g)), peer(y, a, c, g=g)
+    assert fit.log_likelihood > other.exact_log_likelihood(other.search()) - 1e-4
+    assert abs(fit.q - 0.04) < 3 * fit.q_error
+    assert abs(fit.r - 0.09) < 3 * fit.r_error
+    assert np.isnan(fit.gain).all()
+
+
+def scaled(x, structure):
+    return np.diag(np.diag(x)) if structure == "diagonal" else x[0, 0] * np.eye(len(x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"structure": "scalar"},
+        {"structure": ("diagonal", "full")},
+        {"structure": ("full", "scalar")},
+        {"q": [[1.0, 0.2], [0.2, 0.7]]},
+        {"r": [0.5, 2.0], "structure": "diagonal"},
+        {"r": PerStep(np.linspace([0.5, 1], [2, 1], 1200)), "structure": "scalar"},
+        {"initial": ([1.0, -1.0], [2.0, 1e9])},
+        {"intercept": True},
+        {"pool": True, "intercept": True, "structure": "diagonal"},
+    ],
+    ids=lambda options: "-".join(f"{k}={v}"[:22] for k, v in options.items()),
+)
+def test_each_option_ends_at_a_maximum(rng, options):
+    y, a, c, *_ = draw(4, "missing", 2, 2, "full", 1200)
+    y = y * [1, 30] + (np.array([5.0, -40.0]) if "intercept" in options else 0)
+    c, y = c * [[1], [30]], y.reshape(4, -1, 2) if "pool" in options else y
+    fit, start = kalman.fit_noise(y, a, c, **options), {"initial": options.get("initial")}
+    structure = options.get("structure", "full")
+    structures = dict(
+        zip("qr", structure if isinstance(structure, tuple) else [structure] * 2, strict=True)
+    )
+
+    def value(size):
+        noises = {name: options.get(name) for name in "qr"}
+        for name in {"q", "r"} - options.keys():
+            move = np.eye(2) + size * rng.standard_normal((2, 2))
+            x = move @ getattr(fit, name) @ move.T
+            noises[name] = x if structures[name] == "full" else scaled(x, structures[name])
+        offset = fit.intercept + size * rng.standard_normal(2) * ("intercept" in options)
+        return kalman.log_likelihood(y - offset[..., None, :], a, c, **noises, **start).sum()
+
+    assert_allclose(fit.log_likelihood, value(0.0), rtol=1e-10)
+    assert max(value(3e-3) for _ in range(8)) < fit.log_likelihood + 5e-5
+    for name in options.keys() & {"q", "r"}:
+        assert not getattr(fit, f"{name}_error").any()
+    if "q" in options:
+        assert_array_equal(fit.q, options["q"])
+
+
+@pytest.mark.parametrize("known", [1e-3, 15098.5, 1e8])
+def test_a_known_variance_far_from_the_data(known):
+    y = real_series("nile")
+    fit = kalman.fit_noise(y, 1, 1, r=known)
+    search = optimize.minimize_scalar(
+        lambda x: -kalman.log_likelihood(y, 1, 1, x**2, known), bounds=(0, 1e3)
+    )
+    assert fit.log_likelihood > -search.fun - 1e-5
+
+
+@pytest.mark.parametrize("n_steps", [60, 3000])
+@pytest.mark.parametrize("mean", [20.0, 1e10])
+def test_a_mean_under_a_stable_a_needs_an_intercept(n_steps, mean):
+    y, a, c, *_ = draw(2, "ordinary", 1, 1, "full", n_steps)
+    with pytest.raises(ValueError, match=r"mean of y is plainly not zero.* intercept=True"):
+        kalman.fit_noise(y + mean, a, c)
+    plain, moved = (kalman.fit_noise(x, a, c, intercept=True) for x in (y, y + mean))
+    assert_allclose(moved.log_likelihood, plain.log_likelihood, atol=1e-3)
+    assert_allclose(moved[:2], plain[:2], rtol=1e-3, atol=1e-5)
+    assert_allclose(moved.intercept - mean, plain.intercept, atol=1e-4)
+
+
+def test_series_of_mean_zero_are_not_refused(rng):
+    y = np.stack([simulate(rng, 0.98 * ONE, ONE, ONE, ONE, 100) for _ in range(200)])
+    assert not kalman.fit_noise(y, 0.98, 1.0, multistart=False).intercept.any()
+
+
+def test_an_intercept_that_a_diffuse_state_can_take_is_zero():
+    plain, freed = (kalman.fit_noise(real_series("nile"), 1, 1, intercept=x) for x in (False, True))
+    assert_allclose(freed.log_likelihood, plain.log_likelihood, rtol=1e-10)
+    assert abs(freed.intercept) < 1e-6
+
+
+def test_a_pool_of_copies_has_the_estimates_of_one():
+    y = real_series("nile")
+    alone, pooled = kalman.fit_noise(y, 1, 1), kalman.fit_noise([[y] * 2] * 2, 1, 1, pool=True)
+    assert_allclose(
+        [pooled.q, 2 * pooled.q_error, pooled.gain], [alone.q, alone.q_error, alone.gain], 1e-3
+    )
+    assert_allclose(pooled.log_likelihood, 4 * alone.log_likelihood, rtol=1e-8)
+
+
+Y = np.sin(np.arange(20.0) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"a": PerStep(np.ones(19))}, ValueError, "one matrix for each of the 20 steps"),
+        ({"a": PerStep(1.0)}, ValueError, "one entry for each step"),
+        ({"y": PerStep(Y)}, TypeError, "y cannot be PerStep"),
+        ({"q": PerStep(Y)}, anyeig.LinAlgError, r"q\[2\] is not positive semidefinite"),
+        ({"initial": 1.0}, TypeError, "initial must be a pair"),
+        ({"initial": ([0, 0], 1)}, ValueError, r"initial\[0\] must have shape"),
+        ({"initial": (0, -1)}, anyeig.LinAlgError, r"initial\[1\] is not positive"),
+        ({"initial": (0, 1), "burn_in": 2}, ValueError, "only one"),
+        ({"q": 0.0, "r": 0.0}, anyeig.LinAlgError, "singular"),
+    ],
+)
+def test_bad_input_to_the_smoother(changes, error, message):
+    with pytest.raises(error, match=message):
+        kalman.smooth_states(**{"y": Y, "a": 1, "c": 1, "q": 1, "r": 1} | changes)
+
+
+def test_the_tracker_stays_within_its_uncertainty(tmp_path):
+    pytest.importorskip("matplotlib").use("agg")
+    example = runpy.run_path(Path(__file__).parents[1] / "examples" / "tracking.py")
+    assert 0.9 < example["main"](tmp_path / "plot.png") < 0.99
+    assert (tmp_path / "plot.png").exists()
