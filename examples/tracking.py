@@ -47,7 +47,7 @@ def main(output="tracking.png"):
     print(f"fixes        {fit.r[0, 0]:.1f} ± {fit.r_error[0, 0]:.1f} m²   (truly {TRUE_R})")
 
     figure, axes = plt.subplots(
-        1, 2, figsize=(10, 4.5), sharex=True, sharey=True, layout="constrained"
+        1, 2, figsize=(7, 5.5), sharex=True, sharey=True, layout="constrained"
     )
     shown = slice(GAP.start - 30, GAP.stop + 30)
     for axis, function in zip(axes, (kalman.filter_states, kalman.smooth_states), strict=True):
@@ -56,9 +56,7 @@ def main(output="tracking.png"):
         errors = track - truth
         distances = np.einsum("ti,tij,tj->t", errors, np.linalg.inv(doubt), errors)
         covered, rms = np.mean(distances < COVERS_95), np.sqrt(np.mean(errors[GAP] ** 2) * 2)
-        print(
-            f"{function.__name__}: RMS error in the gap {rms:.1f} m; 95% regions cover {covered:.0%}"
-        )
+        print(f"{function.__name__}: error in the gap {rms:.1f} m; 95% regions cover {covered:.0%}")
         for centre, values, vectors in zip(
             track[shown], *np.linalg.eigh(doubt[shown]), strict=True
         ):

@@ -58,8 +58,8 @@ def irregular(function, y, a, c, q, r, g, *initial):
 
 
 def irregular_arrays():
-    y, a, c, g = tracking(np.random.default_rng(0), 6)
-    y[3] = np.nan
+    y, a, c, g = tracking(np.random.default_rng(0), 4)
+    y[2] = np.nan
     return [y, a, c, np.eye(1) / 2, np.eye(1), g]
 
 

@@ -11,6 +11,7 @@ from array_api_compat.torch import *  # noqa: F403
 from anyeig.extend import batch_shape
 
 conj = torch.conj
+moveaxis = torch.movedim
 sign = torch.sgn
 __array_namespace_info__ = compat.__array_namespace_info__  # the star of 1.12 leaves it out
 

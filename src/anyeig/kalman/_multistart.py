@@ -30,8 +30,8 @@ DOMINANCE = 1e4
 QUIET = 1e-9
 # A climb from all starts takes up to this many more steps once it is within the tolerance.
 POLISH_STEPS = 3
-# Starts climb together until their steps' matrices hold this many numbers. That bounds the memory.
-MOST_IN_STEPS = 2_000_000
+# Starts climb together until their information matrices hold this many numbers.
+MOST_TOGETHER = 200_000
 # The stand-in only has to tell the maxima apart.
 RACE = Stopping(tol=1e-2, max_iterations=40)
 # Two of its maxima are one if their squared distance, in standard errors, is below this.
@@ -81,11 +81,9 @@ def _starts(space: Parameters, guess: Array, most: int) -> Array:
 
 def climb_all(objective: Objective, starts: Array, stop: Stopping) -> Climb:
     """Climb the likelihood from all `starts`, and keep the highest maximum."""
-    series, xp = objective.series, objective.space.xp
-    each = math.prod(series.model.batch) * series.n_steps * (series.n + series.p) ** 2
+    xp, stop = objective.space.xp, stop._replace(polish=POLISH_STEPS)
     climbs: list[Climb] = []
-    stop = stop._replace(polish=POLISH_STEPS)
-    for part in in_parts(starts, each, MOST_IN_STEPS):
+    for part in _teams(starts):
         climb = maximize(objective, objective.at, objective.at(part), stop)
         points = [Point(*fields) for fields in zip(*map(xp.unstack, climb.point), strict=True)]
         climbs += map(Climb, points, xp.unstack(climb.remaining))
@@ -102,19 +100,25 @@ def _race(
     """
     xp = objective.space.xp
     climbs: list[Climb] = []
-    for _ in range(1 + refill):
-        if climbs:
+    for turn in range(1 + refill):
+        if turn:
             winner = _highest(xp, climbs, stop.tol).point.parameters
             whittle = Whittle(objective, objective.smoother(winner))
-        found = [climb.point.parameters[None, ...] for climb in climbs]
-        first = whittle.at(xp.concat([*found, starts]))
-        ends = maximize(objective, whittle.at, first, RACE).point
-        for parameters in _distinct(xp, ends, len(found)):
-            point = objective.at(whittle.unfilled(parameters))
-            if not xp.all(is_sound := xp.isfinite(point.value)):
-                point = choose(xp, is_sound, point, objective.at(starts[0, ...]))
-            climbs.append(maximize(objective, objective.at, point, stop))
+        for part in _teams(starts):
+            found = [climb.point.parameters[None, ...] for climb in climbs]
+            ends = maximize(
+                objective, whittle.at, whittle.at(xp.concat([*found, part])), RACE
+            ).point
+            for parameters in _distinct(xp, ends, len(found)):
+                point = objective.at(whittle.unfilled(parameters))
+                if not xp.all(is_sound := xp.isfinite(point.value)):
+                    point = choose(xp, is_sound, point, objective.at(starts[0, ...]))
+                climbs.append(maximize(objective, objective.at, point, stop))
     return _highest(xp, climbs, stop.tol)
+
+
+def _teams(starts: Array) -> list[Array]:
+    return in_parts(starts, math.prod(starts.shape[1:]) * starts.shape[-1], MOST_TOGETHER)
 
 
 def _distinct(xp: Any, ends: Point, n_known: int) -> Iterator[Array]:

@@ -10,7 +10,7 @@ from anyeig._filter.recursions import propagate, propagate_variance, times
 from anyeig.kalman._filtering import DECAYED, Checkpoint, Columns, Filter, Stretch
 
 # Stretches are kept until they hold this many numbers. The others are computed again.
-MOST_KEPT = 4_000_000
+MOST_KEPT = 2_500_000
 
 
 class Moments(NamedTuple):

@@ -33,6 +33,8 @@ MOST_IN_WINDOW, SHORTEST_WINDOW = 400_000, 4000
 
 # From one node to the next, det(z − A) changes by about this share.
 NODE_SPACING = 0.3
+# A large model gets fewer nodes, down to this many, so that one start fits in `MOST_AT_NODES`.
+FEWEST_NODES = 32
 # Rounding hides how that determinant changes below this share of its largest value.
 NEGLIGIBLE = 1e-12
 
@@ -46,6 +48,7 @@ class Whittle:
         self._n_steps = window(series)
         unit = concat(xp, [x[..., None] for x in (series.state_unit, series.output_unit)], axis=-2)
         disturbances, self._added = _fill_gaps(series, smoother, transposed(xp, unit))
+        smoother.forget()
         dynamics = concat(xp, [series.a, model.c], axis=-2)[..., 0, :, :]
         dynamics = dynamics * series.state_unit[..., None, :] / unit
         z, self._count, mean, scatter = _periodogram(xp, disturbances, dynamics[..., :n, :])
@@ -174,7 +177,7 @@ def _periodogram(xp: Any, values: Array, a: Array) -> Periodogram:
     rows = xp.fft.rfft(values, n=2 * n_steps, axis=-2)[..., 1:n_steps:2, :]
     rows = concat(xp, [xp.ones_like(z), rows * (xp.conj(z) / math.sqrt(n_steps))], axis=-1)
 
-    nodes = _nodes(xp, a, z)
+    nodes = _nodes(xp, a, z, max(FEWEST_NODES, MOST_AT_NODES // values.shape[-1] ** 2))
     # A frequency is shared between the node at or below it and the next one.
     bounds = xp.astype(xp.concat([nodes, nodes[-1:] + 1]), places.dtype)
     index = xp.searchsorted(bounds, places[:, 0], side="right")
@@ -190,7 +193,7 @@ def _periodogram(xp: Any, values: Array, a: Array) -> Periodogram:
     return Periodogram(xp.take(z, nodes, axis=0)[..., None], xp.real(count), total / count, scatter)
 
 
-def _nodes(xp: Any, a: Array, z: Array) -> Array:
+def _nodes(xp: Any, a: Array, z: Array, most: int) -> Array:
     """Return which of the frequencies z (count, 1) are nodes. A batch shares them."""
     det = xp.zeros_like(z)
     for coefficient in xp.unstack(_characteristic_polynomial(xp, a), axis=-1):
@@ -202,7 +205,8 @@ def _nodes(xp: Any, a: Array, z: Array) -> Array:
     least = 1 / xp.cumulative_sum(xp.ones_like(xp.real(z[1:, :])), axis=0) + math.pi / z.shape[0]
     change = xp.max(xp.concat([change, least], axis=-1), axis=-1) / NODE_SPACING
     change = select(xp, change < 1, change, 1.0)
-    length = xp.floor(xp.cumulative_sum(change, include_initial=True))
+    length = xp.cumulative_sum(change, include_initial=True)
+    length = xp.floor(length * min(1.0, most / float(length[-1])))
     inside = xp.nonzero(length[1:-1] > length[:-2])[0] + 1
     ends = xp.asarray([0, z.shape[0] - 1], dtype=inside.dtype, device=device(z))
     return xp.concat([ends[:1], inside, ends[1:]])
