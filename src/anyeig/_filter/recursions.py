@@ -152,7 +152,8 @@ def propagate_variance(
     the sums over the steps of var(Gᵀ λ[t+1]) and of var(u[t]).
     """
     xp, n = backend.xp, end.shape[-1]
-    variance, smoothed = end[..., None, :, :], []
+    variance = end[..., None, :, :]
+    smoothed: list[Array] = []
     of_noise = of_outputs = 0.0
     for span, rows in _runs(table, n_steps, reverse=True):
         own = rows[..., n:] @ transposed(xp, rows[..., n:])

@@ -5,27 +5,23 @@ from typing import Any, Generic, Literal, NamedTuple
 
 from anyeig._base.backend import Array, ArrayT, Nested
 from anyeig._base.errors import Cause, first_failure
-from anyeig._base.matrix import epsilon, identity, select
+from anyeig._base.matrix import epsilon, select
 from anyeig._base.options import check_choice, whole_number
-from anyeig._filter.algebra import concat, sandwich, transposed, zeros
-from anyeig._filter.recursions import DEGENERATE, steady_gain, times
+from anyeig._filter.algebra import sandwich, zeros
+from anyeig._filter.recursions import DEGENERATE, steady_gain
 from anyeig.kalman._climb import Stopping, settle
 from anyeig.kalman._filtering import Filter, is_degenerate
+from anyeig.kalman._guess import first_guess
 from anyeig.kalman._model import StateSpace, refuse, with_model
 from anyeig.kalman._multistart import SHORT_SERIES, Multistart, highest_maximum
 from anyeig.kalman._objective import Objective, standard_errors, undetermined
 from anyeig.kalman._parameters import Parameters, Structure
 from anyeig.kalman._series import Noise, Series
-from anyeig.kalman._smoothing import Smoother
 
 # On a short series the information is a rough Hessian, and may understate the rise that remains.
 SHORT_TOLERANCE, LONG_TOLERANCE = 1e-6, 5e-5
 # A climb that stalls this close to a singular P was on its way to an infinite likelihood.
 STALLED = 1e-8
-# Beyond this many innovations from zero, a series is measured from a path near it.
-FAR = 1e6
-# Beside a known Q or R, the other starts at no less than this share of the series' own steps.
-LEAST_GUESS = 1e-4
 
 
 class NoiseFit(NamedTuple, Generic[ArrayT]):
@@ -201,7 +197,7 @@ def _fit(objective: Objective, multistart: Multistart, stop: Stopping) -> tuple[
     backend, xp = model.backend, model.backend.xp
     # Noise smaller than the rounding of y itself is no evidence of noise.
     resolution = 4 * epsilon(xp, model.y) * series.largest()
-    guess, smoother, offset = _first_guess(objective, resolution)
+    guess, smoother, offset = first_guess(objective, resolution)
     climb, information = highest_maximum(objective, guess, smoother, multistart, stop)
     optimum, series = settle(space, climb.point, stop.tol), objective.series
 
@@ -250,47 +246,6 @@ def _fit(objective: Objective, multistart: Multistart, stop: Stopping) -> tuple[
     return fit, select(xp, ~converged, climb.remaining)
 
 
-def _first_guess(objective: Objective, resolution: Array) -> tuple[Array, Smoother, Array]:
-    """Return a multiple of the identity, the series smoothed there, and what was taken from y."""
-    series, space, xp = objective.series, objective.space, objective.series.xp
-    guess = xp.broadcast_to(space.identity, (*objective.batch, space.count))
-    smoother, offset = objective.smoother(guess), 0.0
-    _check_sample_size(objective, smoother)
-    scale = objective.total(smoother.squares) / objective.total(smoother.freedom)
-    variances = scale[..., None] * series.output_unit**2
-    is_bounded = xp.isfinite(smoother.log_det + scale)
-    if None in space.structures:
-        scale = select(xp, scale > LEAST_GUESS, scale, LEAST_GUESS)
-    else:
-        is_bounded = is_bounded & xp.any(variances > resolution**2, axis=-1)
-    refuse(series.backend, ~is_bounded, Cause.UNBOUNDED_LIKELIHOOD, "the likelihood of y")
-    if xp.any(resolution**2 > (4 * epsilon(xp, guess) * FAR) ** 2 * variances):
-        objective.series, offset = _centered(objective.smoother(guess, with_states=True))
-    return scale[..., None] * guess, smoother, offset
-
-
-def _centered(smoother: Smoother) -> tuple[Series, Array]:
-    """Measure y from its intercept, and the states from a path near them. Also return the first.
-
-    The likelihood stays the same. A series far from zero otherwise leaves rounding errors that
-    change with Q and R.
-    """
-    series, backend, xp = smoother.series, smoother.series.backend, smoother.series.xp
-    path = concat(xp, [stretch.own.states for stretch, _, _ in smoother.backwards()][::-1], -2)
-    a, c, _, _, y, drive = series.steps(slice(0, series.n_steps))
-    offset, mean = smoother.intercept(), series.model.mean
-    jumps = times(backend, path, transposed(xp, a)) - xp.roll(path, -1, axis=-2)
-    y = (y - offset[..., None, None, :]) - times(backend, path, transposed(xp, c))
-    centered = series.with_model(
-        y=y[..., 0, :, :],
-        inputs=(jumps if drive is None else jumps + drive)[..., 0, :, :],
-        b=identity(xp, a)[None, ...],
-        d=None,
-        mean=(0.0 if mean is None else mean) - path[..., 0, :],
-    )
-    return centered, offset
-
-
 def _gain(objective: Objective, noise: Noise) -> Array:
     series, model, xp = objective.series, objective.series.model, objective.series.xp
     if model.varying - {"b", "d"}:
@@ -329,24 +284,4 @@ def _check_mean(objective: Objective, noise: Noise) -> None:
         raise ValueError(
             f"the mean of y{'' if objective.pool else list(index) or ''} is plainly not zero, "
             "as it would be under this stable a. Pass intercept=True to fit it."
-        )
-
-
-def _check_sample_size(objective: Objective, smoother: Smoother) -> None:
-    series, xp = objective.series, objective.series.xp
-    index = first_failure(series.backend, objective.total(series.counts, 1) == 0)
-    if index is not None:
-        *place, output = index
-        subject = f"y{'' if objective.pool else place or ''}"
-        raise ValueError(
-            f"output {output} of {subject} is NaN throughout. Drop it, and its row of c."
-        )
-    freedom = objective.total(smoother.freedom - objective.intercept * series.p)
-    freedom = xp.broadcast_to(freedom, objective.batch)
-    index = first_failure(series.backend, freedom <= objective.space.count)
-    if index is not None:
-        raise ValueError(
-            f"y{'' if objective.pool else list(index) or ''} has too few samples: "
-            f"{objective.space.count} parameters need more than the {int(freedom[index])} values "
-            "that are observed and not used up by a diffuse start or an intercept"
         )

@@ -230,7 +230,8 @@ def _stacked_covariance(series: Series) -> Array:
     states = covariance_scan(xp, model.a, noise, count, start[..., None, :, :])[..., :-1, :, :]
     cross = hermitian_part(xp, states) @ transposed(xp, model.c)
     runs = model.c @ cross + model.r, model.c, model.a @ cross, model.a
-    runs, left_over = tuple(in_full(xp, x, count) for x in runs), []
+    runs = tuple(in_full(xp, x, count) for x in runs)
+    left_over: list[Arrays] = []
     while count > 1:
         if count % 2:
             left_over.insert(0, tuple(x[..., -1:, :, :] for x in runs))

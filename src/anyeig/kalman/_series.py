@@ -111,7 +111,8 @@ class Series:
         observed = None if self.observed is None else self.observed[..., span, :]
         if observed is not None:
             y = select(xp, observed[..., None, :, :], y)
-        return Steps(*(during(x, span) for x in (self.a, model.c, model.g)), observed, y, drive)
+        a, c, g = (during(x, span) for x in (self.a, model.c, model.g))
+        return Steps(a, c, g, observed, y, drive)
 
     def noise(self, q: Array, r: Array) -> Noise:
         """Complete Q and R, which have a time axis."""
