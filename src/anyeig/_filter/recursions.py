@@ -31,7 +31,7 @@ from anyeig._filter.algebra import (
     transposed,
     zeros,
 )
-from anyeig._filter.scan import affine_scan, backwards, covariance_scan, scan
+from anyeig._filter.scan import affine_scan, backwards, covariance_scan, product, scan
 
 # Outputs whose innovations are this close to perfectly correlated leave two or three digits.
 DEGENERATE = 1e-13
@@ -119,7 +119,7 @@ def propagate(
     inputs, drive = (x if x is None else xp.moveaxis(x, -3, -2) for x in (inputs, drive))
     state, parts = start[..., None, :, :], []
     for span, rows in _runs(table, inputs.shape[-3], reverse):
-        loads = inputs[..., span, :, :] @ rows[..., n:, :]
+        loads = product(xp, inputs[..., span, :, :], rows[..., n:, :])
         entering, outputs = loads[..., :0], loads[..., n:]
         if n:
             term = loads[..., :n] if drive is None else loads[..., :n] + drive[..., span, :, :]
@@ -127,7 +127,7 @@ def propagate(
             states = backwards(affine_scan, *recurrence) if reverse else affine_scan(*recurrence)
             entering = states[..., 1:, :, :] if reverse else states[..., :-1, :, :]
             state = states[..., :1, :, :] if reverse else states[..., -1:, :, :]
-            outputs = outputs + entering @ rows[..., :n, n:]
+            outputs = outputs + product(xp, entering, rows[..., :n, n:])
         parts.append((entering, outputs))
     entering, outputs = (
         xp.moveaxis(concat(xp, list(x[::-1] if reverse else x), axis=-3), -3, -2)
@@ -156,19 +156,25 @@ def propagate_variance(
     smoothed: list[Array] = []
     of_noise = of_outputs = 0.0
     for span, rows in _runs(table, n_steps, reverse=True):
-        own = rows[..., n:] @ transposed(xp, rows[..., n:])
-        recurrence = rows[..., :n, :n], own[..., :n, :n], span.stop - span.start, variance
-        variances = backwards(covariance_scan, xp, *recurrence)
+        own, count = rows[..., n:] @ transposed(xp, rows[..., n:]), span.stop - span.start
+        g_here, memory, length = during(g, span), backend.detach(rows[..., :n, :n]), count
+        if rows.shape[-3] == 1 and (g is None or g.shape[-3] == 1) and backend.is_readable(memory):
+            length = min(count, _lifetime(xp, memory, count))
+        variances = backwards(
+            covariance_scan, xp, rows[..., :n, :n], own[..., :n, :n], length, variance
+        )
         variance, later = variances[..., :1, :, :], variances[..., 1:, :, :]
+        # The variance is steady on the `count − length` steps before these.
         if filtered is None or cross is None:
-            shaping = None if g is None else transposed(xp, during(g, span))
-            of_noise = of_noise + xp.sum(sandwich(xp, shaping, later), axis=-3)
+            of_w = sandwich(xp, None if g is None else transposed(xp, g_here), later)
             of_u = sandwich(xp, rows[..., n:, :n], later) + own[..., n:, n:]
-            of_outputs = of_outputs + xp.sum(of_u, axis=-3)
+            of_noise = of_noise + xp.sum(of_w, axis=-3) + (count - length) * of_w[..., 0, :, :]
+            of_outputs = of_outputs + xp.sum(of_u, axis=-3) + (count - length) * of_u[..., 0, :, :]
         else:
             same = slice(span.start, span.start + rows.shape[-3])
             reach = transposed(xp, cross[..., same, :n, :])
-            smoothed.insert(0, filtered[..., same, :, :] - sandwich(xp, reach, later))
+            last = filtered[..., same, :, :] - sandwich(xp, reach, later)
+            smoothed.insert(0, xp.flip(in_full(xp, xp.flip(last, axis=-3), count), axis=-3))
     if smoothed:
         return variance[..., 0, :, :], hermitian_part(xp, concat(xp, smoothed, axis=-3))
     return variance[..., 0, :, :], of_noise, of_outputs
@@ -201,6 +207,15 @@ def _runs(table: Array, n_steps: int, reverse: bool) -> list[tuple[slice, Array]
         (slice(last, n_steps), table[..., last:, :, :]),
     ]
     return runs[::-1] if reverse else runs
+
+
+def _lifetime(xp: Any, memory: Array, most: int) -> int:
+    """Return after how many steps the powers of a matrix are negligible beside their own past."""
+    size, length = xp.abs(memory), 1
+    while length < most and xp.any(memory**2 > FORGOTTEN * size**2):
+        memory, length = memory @ memory, 2 * length
+        size = xp.maximum(size, xp.abs(memory))
+    return length + 1
 
 
 def _update(backend: Backend, model: Arrays, predicted: Array) -> Gains:

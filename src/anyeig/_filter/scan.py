@@ -34,11 +34,20 @@ def scan(
     return both if count % 2 else concat(xp, [both, evens[..., half:, :, :]], axis=-3)
 
 
+def product(xp: Any, x: Array, factor: Array) -> Array:
+    """Return x `factor`. One large product is far faster than one for each step."""
+    *batch, count, rows, columns = x.shape
+    if factor.shape[-3] > 1 or count == 1:
+        return x @ factor
+    whole = xp.reshape(x, (*batch, count * rows, columns)) @ factor[..., 0, :, :]
+    return xp.reshape(whole, (*whole.shape[:-2], count, rows, factor.shape[-1]))
+
+
 def affine_scan(xp: Any, factor: Array, term: Array, count: int, first: Array) -> Array:
     """Scan X ← X `factor` + `term`."""
 
     def apply(step: Arrays, x: Array) -> Array:
-        return x @ step[0] + step[1]
+        return product(xp, x, step[0]) + step[1]
 
     def join(early: Arrays, late: Arrays) -> Arrays:
         return early[0] @ late[0], apply(late, early[1])

@@ -62,7 +62,8 @@ def maximize(
     """Climb from `point` to a local maximum.
 
     `evaluate` is the objective or a stand-in. Steps are cautious while a series may be far off.
-    An axis before the batch holds competing starts, each of which ends if it meets a higher one.
+    An axis before the batch holds competing starts, of which one that meets a higher one ends,
+    with a value of −∞.
     """
     space, xp, tol = objective.space, objective.space.xp, stop.tol
     length = xp.ones_like(point.value)
@@ -86,7 +87,10 @@ def maximize(
         active = active & (unfinished | polishing) & (length > SHORTEST)
         if competes:
             is_close = distance(xp, point, point.parameters[:, None, ...]) < MET
-            active = active & ~xp.any(is_close & (point.value > point.value[:, None, ...]), axis=1)
+            is_close = is_close & xp.moveaxis(is_close, 0, 1)
+            meets = active & xp.any(is_close & (point.value > point.value[:, None, ...]), axis=1)
+            active = active & ~meets
+            point = point._replace(value=select(xp, ~meets, point.value, -xp.inf))
         if iteration == stop.max_iterations or not xp.any(active):
             break
 
