@@ -8,7 +8,7 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize
+from scipy import linalg, optimize
 
 import anyeig
 from anyeig import kalman
@@ -156,7 +156,7 @@ def scaled(x, structure):
         {"r": PerStep(np.linspace([0.5, 1], [2, 1], 1200)), "structure": "scalar"},
         {"initial": ([1.0, -1.0], [2.0, 1e9])},
         {"intercept": True},
-        {"pool": True, "intercept": True, "structure": "diagonal"},
+        {"pool": True, "structure": "diagonal"},
     ],
     ids=lambda options: "-".join(f"{k}={v}"[:22] for k, v in options.items()),
 )
@@ -209,6 +209,69 @@ def test_a_mean_under_a_stable_a_needs_an_intercept(n_steps, mean):
     assert_allclose(moved.intercept - mean, plain.intercept, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("a", "c", "means", "n_steps"),
+    [
+        (np.diag([0.8, 0.5]), np.array([[1.0, 0], [0, 1], [1, 1]]), [100, 200, 500], 30),
+        (np.diag([1.0, 0.5]), np.eye(2), [1000, 1000], 300),
+        (ONE, np.ones((2, 1)), [0, 100], 300),
+    ],
+    ids=["a full r could swallow it", "one stable state", "a biased sensor"],
+)
+def test_any_mean_that_no_state_can_hold_is_refused(rng, a, c, means, n_steps):
+    y = simulate(rng, a, c, np.eye(len(a)), np.eye(len(c)), n_steps) + means
+    with pytest.raises(ValueError, match="plainly not zero"):
+        kalman.fit_noise(y, a, c)
+
+
+def test_short_pooled_trials_with_offsets_give_unbiased_estimates(rng):
+    y = simulate(rng, 0.9 * ONE, ONE, ONE, ONE / 2, 5000).reshape(500, 10, 1)
+    kalman.fit_noise(y, 0.85, 1.0, pool=True)  # a rough A is no mean
+    for offsets in 3.0, rng.normal(0, 50, (500, 1, 1)):
+        with pytest.raises(ValueError, match="plainly not zero"):
+            kalman.fit_noise(y + offsets, 0.9, 1.0, pool=True)
+    fit = kalman.fit_noise(y + offsets, 0.9, 1.0, pool=True, intercept=True)
+    assert abs(fit.q - 1) < 3 * fit.q_error < 0.2
+    value = kalman.log_likelihood(y + offsets - fit.intercept[:, None], 0.9, 1.0, fit.q, fit.r)
+    assert_allclose(fit.log_likelihood, value.sum(), rtol=1e-10)
+
+
+def test_an_intercept_beside_a_wide_prior(rng):
+    y = rng.standard_normal((100, 1)).cumsum(0) + rng.normal(0, 0.02, (100, 2))
+    options = {"structure": "scalar", "intercept": True, "initial": (0, 1e6)}
+    plain, moved = (
+        kalman.fit_noise(x, 1, [[1], [1]], **options) for x in (y, y + np.array([1e3, -300]))
+    )
+    assert_allclose(moved.log_likelihood, plain.log_likelihood, atol=1e-4)
+
+
+def test_the_free_variance_can_vanish_beside_a_known_one():
+    assert kalman.fit_noise(np.tile([1.0, -1.0], 40), 1, 1, r=1.0).q == 0
+    assert kalman.fit_noise(np.arange(80.0), 1, 1, q=1.0).r == 0
+
+
+def test_one_very_long_interval_leaves_the_steps_before_it_alone(rng):
+    dt, y = np.where(np.arange(60) == 40, 86400.0, 1.0), rng.standard_normal(60)
+    a = (
+        np.eye(3)
+        + np.multiply.outer(dt, np.eye(3, k=1))
+        + np.multiply.outer(dt**2 / 2, np.eye(3, k=2))
+    )
+    q = np.c_[dt**5, dt**3, dt]
+    whole, first = (
+        kalman.smooth_states(y[:n], PerStep(a[:n]), [1, 0, 0], PerStep(q[:n]), 1.0)
+        for n in (60, 41)
+    )
+    assert_allclose(whole.covariance[:10], first.covariance[:10], rtol=1e-9, atol=1e-10)
+
+
+def test_a_moving_average_that_is_not_invertible():
+    a, g = np.array([[0.5, 1, 0], [0.25, 0, 1], [0, 0, 0]]), np.array([[1], [2.5], [1]])
+    model = np.zeros((40, 1)), a, np.eye(1, 3), g @ g.T, 0 * ONE
+    expected = dense_states(*model, (np.zeros(3), linalg.solve_discrete_lyapunov(a, g @ g.T)))
+    assert_allclose(kalman.smooth_states(*model).covariance, expected[1], atol=1e-9)
+
+
 def test_series_of_mean_zero_are_not_refused(rng):
     y = np.stack([simulate(rng, 0.98 * ONE, ONE, ONE, ONE, 100) for _ in range(200)])
     assert not kalman.fit_noise(y, 0.98, 1.0, multistart=False).intercept.any()
@@ -243,6 +306,8 @@ Y = np.sin(np.arange(20.0) ** 2)
         ({"initial": ([0, 0], 1)}, ValueError, r"initial\[0\] must have shape"),
         ({"initial": (0, -1)}, anyeig.LinAlgError, r"initial\[1\] is not positive"),
         ({"initial": (0, 1), "burn_in": 2}, ValueError, "only one"),
+        ({"q": PerStep(np.arange(20.0)), "r": 0.0}, anyeig.LinAlgError, "singular"),
+        ({"r": Y**2}, ValueError, r"varies in time, pass kalman.PerStep\(r\)"),
         ({"q": 0.0, "r": 0.0}, anyeig.LinAlgError, "singular"),
     ],
 )

@@ -12,8 +12,8 @@ from anyeig._filter.recursions import DEGENERATE, Gains, filter_gains, propagate
 from anyeig.kalman._series import Noise, Series, Steps
 from anyeig.kalman._unknowns import Regression, prior_of
 
-# A stretch holds about this many numbers, or this few steps.
-MOST_NUMBERS, FEWEST_STEPS = 1_000_000, 16
+# A stretch holds about this many numbers in all and for one series, or this few steps.
+MOST_NUMBERS, MOST_FOR_ONE, FEWEST_STEPS = 1_500_000, 300_000, 16
 # The first stretch with unknowns holds about this many numbers for them. The next ones grow.
 FIRST_NUMBERS, GROWTH = 6000, 4
 # The unknowns end once they add less than this share to the variance of each state. A pass with
@@ -71,6 +71,7 @@ class Filter:
         noise: Noise,
         *,
         intercept: bool = False,
+        is_restricted: bool = False,
         with_states: bool = False,
         n_columns: int = 1,
     ) -> None:
@@ -85,7 +86,7 @@ class Filter:
                 xp, [x for x in (columns, zeros(xp, noise.r, p, n)) if x is not None], -2
             )
         if columns is not None:
-            self.regression = Regression(series.backend, prior, p * intercept)
+            self.regression = Regression(series, prior, p * intercept, is_restricted)
         mean = zeros(xp, noise.r, 1, n) if series.model.mean is None else series.model.mean
         estimate = self.regression and self.regression.estimate
         self._first = Checkpoint(prior.covariance, mean, columns, estimate)
@@ -153,11 +154,10 @@ class Filter:
             return self.series.xp.zeros_like(self.series.output_unit)
         return self.regression.estimate[..., 0, -self.series.p :] * self.series.output_unit
 
-    def explained(self) -> Array:
-        """Return what the intercept has taken from `squares`."""
+    def intercept_fit(self) -> tuple[Array, Array]:
+        """Return the intercept as a row, and the information on it, in units of `output_unit`."""
         regression: Any = self.regression
-        own = regression.estimate[..., -self.series.p :]
-        return self.series.xp.sum(own @ regression.intercept_information * own, axis=(-2, -1))
+        return regression.estimate[..., -self.series.p :], regression.intercept_information
 
     def log_likelihood(self) -> Array:
         """Return the log-likelihood after a run, or NaN where rounding would decide it."""
@@ -173,8 +173,14 @@ class Filter:
         series, backend, xp = self.series, self.series.backend, self.series.xp
         least = PRECISE * diagonal(xp, self.noise.outputs)
         in_doubt = ~has_spread(backend, xp.mean(self.noise.r, axis=-3), 0.0, least)
-        if series.p == 1 or not may_hold(backend, in_doubt):
-            return xp.zeros_like(in_doubt)
+        if "r" in series.model.varying:
+            in_doubt = in_doubt | xp.any(
+                xp.min(diagonal(xp, self.noise.r), axis=-2) < least, axis=-1
+            )
+        elif series.p == 1 and not series.model.varying and series.model.covariance is None:
+            in_doubt = least[..., 0] == 0  # noise reaches the one output at every step
+        if not may_hold(backend, in_doubt):
+            return in_doubt
         if not self._has_run:
             self.run()
         covariance = series.model.covariance
@@ -205,8 +211,9 @@ class Filter:
         each = order * (
             tables * (order * (1 + self._with_states) + k) + 2 * count * self._n_columns
         )
+        longest = min(MOST_NUMBERS, MOST_FOR_ONE * count) // each
         first = FIRST_NUMBERS // (count * order * max(k, 1))
-        return max(first, 4 * series.n, FEWEST_STEPS), max(MOST_NUMBERS // each, FEWEST_STEPS)
+        return max(first, 4 * series.n, FEWEST_STEPS), max(longest, FEWEST_STEPS)
 
     def _without_unknowns(self, at: Checkpoint, regression: Regression) -> Checkpoint | None:
         """End the unknowns, if what they still add to the states allows that everywhere."""

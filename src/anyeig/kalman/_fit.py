@@ -10,8 +10,9 @@ from anyeig._base.options import check_choice, whole_number
 from anyeig._filter.algebra import sandwich, zeros
 from anyeig._filter.recursions import DEGENERATE, steady_gain
 from anyeig.kalman._climb import Stopping, settle
-from anyeig.kalman._filtering import Filter, is_degenerate
+from anyeig.kalman._filtering import Filter, gaussian_log_density, is_degenerate
 from anyeig.kalman._guess import first_guess
+from anyeig.kalman._mean import check_mean
 from anyeig.kalman._model import StateSpace, refuse, with_model
 from anyeig.kalman._multistart import SHORT_SERIES, Multistart, highest_maximum
 from anyeig.kalman._objective import Objective, standard_errors, undetermined
@@ -106,7 +107,8 @@ def fit_noise(
         Fit one Q and one R to the whole batch, and not one to each series. Pad shorter trials
         with NaN.
     intercept : bool
-        Also fit a constant in each output of each series.
+        Also fit a constant in each output of each series. With `pool`, Q and R then maximise the
+        restricted likelihood (REML), since so many constants would bias the plain one.
     initial : (mean, covariance), optional
         The first state, as in `log_likelihood`. By default it is stationary with mean zero if A
         is constant and stable, and exactly diffuse otherwise.
@@ -134,8 +136,8 @@ def fit_noise(
     Raises
     ------
     ValueError
-        If the shapes do not fit together or are ambiguous, there are too few samples, or A is
-        stable and the mean of y is plainly not zero, without `intercept`.
+        If the shapes do not fit together or are ambiguous, there are too few samples, or y has a
+        mean that is plainly not zero and that no state can hold, without `intercept`.
     LinAlgError
         If the likelihood has no maximum, or the iteration does not converge. In the second
         case the error's `result` holds the fit that was reached.
@@ -205,8 +207,11 @@ def _fit(objective: Objective, multistart: Multistart, stop: Stopping) -> tuple[
     last = Filter(series, noise, intercept=objective.intercept)
     if objective.intercept:
         offset = offset + last.run().intercept()
-    elif "a" not in model.varying:
-        _check_mean(objective, noise)
+        if objective.is_restricted:
+            value = gaussian_log_density(series.n_observed, last.log_det, last.squares)
+            optimum = optimum._replace(value=objective.total(value))
+    else:
+        check_mean(objective, optimum)
     converged = climb.remaining <= stop.tol
     share = select(xp, converged, xp.full_like(optimum.value, DEGENERATE), STALLED)
     unbounded = is_degenerate(series, noise, share[..., None], resolution**2)
@@ -258,30 +263,3 @@ def _gain(objective: Objective, noise: Noise) -> Array:
     if objective.pool and math.prod(gain.shape[:-2]) == 1:
         return xp.reshape(gain, gain.shape[-2:])
     return gain
-
-
-def _check_mean(objective: Objective, noise: Noise) -> None:
-    """Refuse a mean that a stable A cannot have. The fit would blow Q up to explain it."""
-    series, xp, is_stable = objective.series, objective.series.xp, objective.series.is_stable()
-    if not xp.any(is_stable):
-        return
-    freed = Filter(series, noise, intercept=True).run()
-    explained, squares, count, freedom = (
-        objective.total(select(xp, is_stable, x))
-        for x in (
-            freed.explained(),
-            freed.squares,
-            series.n_observed,
-            xp.ones_like(freed.squares) * series.p,
-        )
-    )
-    ratio = count * xp.log1p(explained / xp.abs(squares))
-    # By chance, twice the log-likelihood rises that much once in 10⁹ series. A model that is only
-    # roughly right does worse, so on a long series the rise must grow with its length too.
-    is_plain = (ratio > freedom + 8 * xp.sqrt(freedom) + 27) & (ratio > xp.sqrt(count))
-    index = first_failure(series.backend, is_plain)
-    if index is not None:
-        raise ValueError(
-            f"the mean of y{'' if objective.pool else list(index) or ''} is plainly not zero, "
-            "as it would be under this stable a. Pass intercept=True to fit it."
-        )

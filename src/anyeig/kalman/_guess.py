@@ -6,14 +6,12 @@ from anyeig._base.matrix import epsilon, identity, select
 from anyeig._filter.algebra import concat, transposed
 from anyeig._filter.recursions import times
 from anyeig.kalman._model import refuse
-from anyeig.kalman._objective import Objective
+from anyeig.kalman._objective import LEAST_SIZE, Objective
 from anyeig.kalman._series import Series
 from anyeig.kalman._smoothing import Smoother
 
 # Beyond this many innovations from zero, a series is measured from a path near it.
 FAR = 1e6
-# Beside a known Q or R, the other starts at no less than this share of the series' own steps.
-LEAST_GUESS = 1e-4
 
 
 def first_guess(objective: Objective, resolution: Array) -> tuple[Array, Smoother, Array]:
@@ -26,7 +24,7 @@ def first_guess(objective: Objective, resolution: Array) -> tuple[Array, Smoothe
     variances = scale[..., None] * series.output_unit**2
     is_bounded = xp.isfinite(smoother.log_det + scale)
     if None in space.structures:
-        scale = select(xp, scale > LEAST_GUESS, scale, LEAST_GUESS)
+        scale = select(xp, scale > LEAST_SIZE, scale, LEAST_SIZE)
     else:
         is_bounded = is_bounded & xp.any(variances > resolution**2, axis=-1)
     refuse(series.backend, ~is_bounded, Cause.UNBOUNDED_LIKELIHOOD, "the likelihood of y")
@@ -66,7 +64,8 @@ def _check_sample_size(objective: Objective, smoother: Smoother) -> None:
         raise ValueError(
             f"output {output} of {subject} is NaN throughout. Drop it, and its row of c."
         )
-    freedom = objective.total(smoother.freedom - objective.intercept * series.p)
+    fitted = series.p if objective.intercept and not objective.is_restricted else 0
+    freedom = objective.total(smoother.freedom - fitted)
     freedom = xp.broadcast_to(freedom, objective.batch)
     index = first_failure(series.backend, freedom <= objective.space.count)
     if index is not None:

@@ -54,7 +54,7 @@ def log_likelihood(
         Covariances of the process and measurement noise. A vector stands for a diagonal.
     initial : (mean, covariance), shapes (..., n) and (..., n, n), optional
         The first state, before y[0] is seen. By default it is stationary if A is constant and
-        stable, and exactly diffuse otherwise.
+        stable, and exactly diffuse otherwise. A number serves for every state.
     burn_in : int, optional
         Instead of `initial`: the state was zero this many steps before the first output.
     method : {"filter", "cholesky", "eigh", "fpl"}
@@ -95,8 +95,8 @@ def log_likelihood(
 def checked_log_likelihood(model: StateSpace, value: Array) -> Array:
     xp = model.backend.xp
     message = (
-        "is singular to working precision, or it overflows. Some combination of the outputs "
-        "gets too little noise from q and r: add some to the diagonal of r."
+        "is singular to working precision, or it overflows. Either some combination of the outputs "
+        "gets too little noise, and the diagonal of r needs more, or a explodes across a gap."
     )
     refuse(model.backend, ~xp.isfinite(value), Cause.NOT_DEFINITE, "the covariance of y", message)
     return xp.astype(value, model.dtype)

@@ -136,6 +136,10 @@ def _as_model(
     eps = epsilon(own_backend.xp, own_a)
     given = _in_double_precision(backend, named, given)
     model = {name: _as_matrix(xp, name, x, name in varying) for name, x in given.items()}
+    unit = identity(xp, model["a"])
+    for name, ones in (MEAN, xp.ones_like(unit[:1, :])), (COVARIANCE, unit):
+        if name in given and given[name].ndim == 0:  # a number serves every state
+            model[name] = model[name] * ones
     steps = model["y"].shape[-2] if "y" in model else steps
     _check_sizes(model, given, varying, steps)
     if "y" not in model or model["y"].ndim == 2:
@@ -218,9 +222,10 @@ def _check_sizes(
     }
     for name, (shape, description) in expected.items():
         if name in model and tuple(model[name].shape[-2:]) != shape:
-            raise ValueError(
-                f"{name} must have shape {description}; got {tuple(given[name].shape)}"
-            )
+            found = tuple(given[name].shape)
+            may_vary = name in {*MATRICES} - varying and found[:1] == (steps,)
+            hint = f". If it varies in time, pass kalman.PerStep({name})." if may_vary else ""
+            raise ValueError(f"{name} must have shape {description}; got {found}{hint}")
     for name in sorted(varying):
         if model[name].shape[-3] != steps:
             raise ValueError(

@@ -1,5 +1,6 @@
 """The log-likelihood as a function of the free parameters of Q and R, and their uncertainty."""
 
+import math
 from typing import Any, NamedTuple
 
 from anyeig._base.backend import Array
@@ -16,15 +17,17 @@ from anyeig._filter.algebra import (
     sandwich,
     zeros,
 )
-from anyeig.kalman._filtering import gaussian_log_density
+from anyeig.kalman._filtering import Filter, gaussian_log_density
 from anyeig.kalman._parameters import Parameters
-from anyeig.kalman._series import Noise, Series, mean_over_time
+from anyeig.kalman._series import Noise, Series, mean_over_time, typical
 from anyeig.kalman._smoothing import Moments, Smoother
 
 # This share of its diagonal lifts the information above its rounding errors.
 RIDGE = 1e-11
 # A unit of noise that adds less than this to the variance of the outputs adds only rounding.
 HIDDEN = 1e-13
+# Beside a known Q or R, all parameters may vanish. They count as no smaller than this.
+LEAST_SIZE = 1e-4
 LONG_HORIZON = 256  # steps, within which noise that is not hidden reaches the outputs
 
 # An eigenvalue of the equilibrated information below this is rounding error.
@@ -55,6 +58,7 @@ class Objective:
     batch : the shape of the parameters' batch, which is all ones if they are pooled.
     units : for w and for v, the amplitudes in which the parameters are measured.
     is_homogeneous : whether all of P scales with the parameters.
+    is_restricted : whether the intercepts are integrated out, and not maximised over.
     """
 
     def __init__(self, series: Series, space: Parameters, pool: bool, intercept: bool) -> None:
@@ -63,6 +67,7 @@ class Objective:
         self.batch = (1,) * len(model.batch) if pool else model.batch
         self.evaluations, self.n_observed = 0, self.total(series.n_observed)
         self.is_homogeneous = all(x is None for x in (model.q, model.r, model.covariance))
+        self.is_restricted = intercept and pool and math.prod(model.batch) > 1
         units = _noise_unit(series), series.output_unit
         self.units = [self._shared(*x) for x in zip(units, space.structures, strict=True)]
 
@@ -116,9 +121,8 @@ class Objective:
         return Noise(q, r, start, outputs)
 
     def smoother(self, parameters: Array, **options: Any) -> Smoother:
-        return Smoother(
-            self.series, self.noise(parameters), intercept=self.intercept, **options
-        ).run()
+        options |= {"intercept": self.intercept, "is_restricted": self.is_restricted}
+        return Smoother(self.series, self.noise(parameters), **options).run()
 
     def at(self, parameters: Array) -> Point:
         """Evaluate at `parameters` or, if P is homogeneous, at their best multiple."""
@@ -141,12 +145,7 @@ class Objective:
             for terms in smoother.score_terms()
         )
         information = self.total(smoother.information(directions), 2)
-        log_det, squares, freedom = map(
-            self.total, (smoother.log_det, smoother.squares, smoother.freedom)
-        )
-        scale = squares / freedom if self.is_homogeneous else xp.ones_like(squares)
-        log_det = log_det + freedom * xp.log(scale)
-        value = gaussian_log_density(self.n_observed, log_det, squares / scale)
+        value, scale = self.value(smoother)
         scale = scale[..., None]
         score = (seen / scale - expected) / (2 * scale)
         information = hermitian_part(xp, information) / scale[..., None] ** 3
@@ -155,12 +154,21 @@ class Objective:
             parameters * scale, select(xp, is_finite, value, xp.nan), axes, score, information
         )
 
+    def value(self, sweep: Filter) -> tuple[Array, Array]:
+        """Return the log-likelihood at the best multiple of a run's noise, and that multiple."""
+        xp = self.series.xp
+        log_det, squares, freedom = map(self.total, (sweep.log_det, sweep.squares, sweep.freedom))
+        scale = squares / freedom if self.is_homogeneous else xp.ones_like(squares)
+        log_det = log_det + freedom * xp.log(scale)
+        return gaussian_log_density(self.n_observed, log_det, squares / scale), scale
+
     def curvature(self, point: Point) -> Array:
         """Return the information, made definite: it is singular in an unidentifiable model."""
         xp = self.series.xp
         own = xp.abs(diagonal(xp, point.information))
         # Nothing else bounds noise that no output sees, and the cone's barrier would inflate it.
-        stiffness = 100 / xp.sum(point.parameters**2, axis=-1, keepdims=True)
+        least = 0.0 if self.is_homogeneous else LEAST_SIZE**2
+        stiffness = 100 / (xp.sum(point.parameters**2, axis=-1, keepdims=True) + least)
         anchor = stiffness[..., None] * sandwich(xp, point.axes, self._hidden)
         ridge = identity(xp, own) * (RIDGE * (own + stiffness))[..., None, :]
         return point.information + anchor + ridge
@@ -214,9 +222,9 @@ def _noise_unit(series: Series) -> Array:
     xp, g = series.xp, series.model.g
     if g is None:
         return series.state_unit
-    return reciprocal(
-        xp, xp.max(mean_over_time(xp, g, xp.abs) / series.state_unit[..., None], axis=-2)
-    )
+    usual, mean = xp.max(xp.abs(typical(series.backend, g)), axis=-3), mean_over_time(xp, g, xp.abs)
+    sizes = xp.where(usual > 0, usual, mean) / series.state_unit[..., None]
+    return reciprocal(xp, xp.max(sizes, axis=-2))
 
 
 def undetermined(objective: Objective, information: Array) -> Array:

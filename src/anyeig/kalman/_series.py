@@ -4,10 +4,9 @@ import copy
 import math
 from typing import Any, NamedTuple
 
-from anyeig._base.backend import Array, Backend
+from anyeig._base.backend import Array, Backend, device
 from anyeig._base.matrix import diagonal, epsilon, hermitian_part, may_hold, select
 from anyeig._filter.algebra import (
-    concat,
     during,
     gram,
     gramian,
@@ -71,7 +70,7 @@ class Series:
         backend, xp = self.backend, self.xp
         self.n_steps, (self.p, self.n) = model.n_steps, model.c.shape[-2:]
         self.a, self.untracked = model.a, None
-        self._typical = [_typical(backend, x) for x in (model.a, model.c, model.g)]
+        self._typical = [typical(backend, x) for x in (model.a, model.c, model.g)]
         self.is_stationary, self.is_diffuse, self._n_terms = _start(model)
         if model.y is None:
             return
@@ -134,12 +133,6 @@ class Series:
         size = xp.mean(diagonal(xp, noise.outputs) / self.output_unit**2, axis=-1, keepdims=True)
         return self.state_unit**2 * select(xp, size > 0, self.backend.detach(size), 1.0)
 
-    def is_stable(self) -> Array:
-        """Tell where a constant A is stable, whatever the start."""
-        if self.model.covariance is not None:
-            return stability(self.backend, self.a[..., 0, :, :], self.model.eps)[0]
-        return ~self.is_diffuse if self.is_stationary is None else self.is_stationary
-
     def largest(self) -> Array:
         """Return the largest size of each output."""
         xp, y = self.xp, self.model.y
@@ -156,7 +149,7 @@ class Series:
 
     def _output_noise(self, q: Array, r: Array) -> Array:
         xp, (a, c, g) = self.xp, self._typical
-        q, r = (_typical(self.backend, x) for x in (q, r))
+        q, r = (typical(self.backend, x) for x in (q, r))
         reached = gramian(xp, a, sandwich(xp, g, q), self.n)
         return xp.mean(sandwich(xp, c, reached) + r, axis=-3)
 
@@ -192,12 +185,22 @@ def _spans_of(x: Array, axis: int = -2, growth: int = 1) -> list[slice]:
     return [slice(i, min(i + length, count)) for i in range(0, count, length)]
 
 
-def _typical(backend: Backend, x: Array | None) -> Array:
-    """Return a few steps of matrices that vary, and their mean, which misses no rare entry."""
-    if x is None or x.shape[-3] <= SAMPLES + 1:
+def typical(backend: Backend, x: Array | None) -> Array:
+    """Stand in for matrices that vary by two: a step of median size, and a mean no larger.
+
+    The first is not moved by one very long interval, and the second misses no rare entry.
+    """
+    if x is None or x.shape[-3] == 1:
         return x if x is None else backend.detach(x)
-    xp, x, gap = backend.xp, backend.detach(x), x.shape[-3] // SAMPLES
-    return concat(xp, [x[..., : gap * SAMPLES : gap, :, :], xp.mean(x, axis=-3, keepdims=True)], -3)
+    xp, x = backend.xp, backend.detach(x)
+    samples = x[..., :: max(1, x.shape[-3] // SAMPLES), :, :]
+    middle = xp.argsort(inner(xp, samples, samples), axis=-1)[..., samples.shape[-3] // 2]
+    is_middle = xp.arange(samples.shape[-3], device=device(x)) == middle[..., None]
+    usual = xp.sum(select(xp, is_middle[..., None, None], samples), axis=-3, keepdims=True)
+    mean = xp.mean(x, axis=-3, keepdims=True)
+    own, other = (xp.max(xp.abs(z), axis=(-2, -1), keepdims=True) for z in (usual, mean))
+    share = select(xp, (own > 0) & (own < other), own / other, 1.0)
+    return xp.concat([usual, share * mean], axis=-3)
 
 
 def _start(model: StateSpace) -> tuple[Array, Array, int]:

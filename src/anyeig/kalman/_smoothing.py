@@ -115,11 +115,11 @@ class Smoother(Filter):
         return products / 2
 
     def _lost_to_unknowns(self, columns: Array) -> Array:
-        """Return the sum over the steps of the variance that doubt about the state's δ gives."""
+        """Return the sum over the steps of the variance that doubt about δ gives."""
         xp, regression = self.series.xp, self.regression
         if regression is None or regression.inference is None:
             return 0.0
-        columns = columns[..., : regression.n_states, :, :]
+        columns = columns[..., : regression.inference.doubt.shape[-1], :, :]
         weighted = regression.inference.doubt @ flatten(xp, columns)
         weighted = xp.reshape(weighted, (*weighted.shape[:-1], *columns.shape[-2:]))
         return xp.sum(gram(xp, columns, weighted), axis=-3)

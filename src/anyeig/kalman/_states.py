@@ -30,6 +30,9 @@ from anyeig.kalman._unknowns import Inference, infer
 CANCELLED = 1e-5
 # Of a variance, this share is rounding error.
 ROUNDING = 1e-14
+# The correction errs by less than this share of the filtered variance, unless that has grown to
+# this many times its natural size.
+AGREEMENT, GAP = 1e-10, 1e3
 
 
 class States(NamedTuple, Generic[ArrayT]):
@@ -224,8 +227,13 @@ def _repaired(sweep: Smoother, stretch: Stretch, smoothed: Array, following: Arr
         back = select(xp, is_lost, back)
         own = sandwich(xp, unit - back @ a, filtered) + sandwich(xp, back, noise)
         own = xp.where(is_lost, own, smoothed)
-        smoothed = backwards(covariance_scan, xp, back, own, count, following[..., None, :, :])
-        smoothed = hermitian_part(xp, smoothed[..., :-1, :, :])
+        other = backwards(covariance_scan, xp, back, own, count, following[..., None, :, :])
+        other = hermitian_part(xp, other[..., :-1, :, :])
+        # Going back can amplify errors too. Outside a gap, it may only mend what rounding can do.
+        is_gap = xp.any(variances > GAP * sweep.spread[..., None, :], axis=-1)
+        sizes = xp.sqrt(xp.abs(variances) + ROUNDING * sweep.spread[..., None, :])
+        agrees = xp.all(xp.abs(other - smoothed) <= AGREEMENT * outer(sizes), axis=(-2, -1))
+        smoothed = xp.where((is_gap | agrees)[..., None, None], other, smoothed)
     return _nonnegative(sweep, smoothed)
 
 

@@ -27,6 +27,8 @@ from anyeig.kalman._series import UNSEEN, Noise, Series
 
 # A given variance is an unknown's if it is this many times the natural one.
 WIDE = 100.0
+# Beyond this condition number, the normal equations are solved again for their residuals.
+ILL_CONDITIONED, PASSES = 1e4, 3
 
 
 class Prior(NamedTuple):
@@ -131,7 +133,7 @@ class Regression:
     """Least squares for δ, brought up to date stretch by stretch.
 
     The first `n_states` unknowns belong to the state. The rest are an intercept, which has no
-    prior: it is a parameter, and stays zero as far as the state can take its place.
+    prior: it is a parameter, and stays zero as far as a diffuse state can take its place.
 
     Attributes
     ----------
@@ -139,10 +141,15 @@ class Regression:
     pull : half the gradient of the sum of squares there.
     solver : a generalised inverse of `information`.
     inference : on the state's unknowns, with the intercept held fixed; None if there are none.
+        If `is_restricted`, it is on all, and the intercept has a flat prior.
     """
 
-    def __init__(self, backend: Backend, prior: Prior, n_intercepts: int) -> None:
-        self._backend, self.prior, xp = backend, prior, backend.xp
+    def __init__(
+        self, series: Series, prior: Prior, n_intercepts: int, is_restricted: bool
+    ) -> None:
+        self._backend, self.prior, xp = series.backend, prior, series.xp
+        self._is_restricted = is_restricted
+        self._state_is_proper = series.model.covariance is not None
         self.n_states = 0 if prior.columns is None else prior.columns.shape[-2]
         count, like = self.n_states + n_intercepts, prior.covariance
         self.information = self.solver = zeros(xp, like, count, count)
@@ -157,28 +164,49 @@ class Regression:
         xp, before = self._backend.xp, self.information
         self.information = before + columns @ transposed(xp, columns)
         self._solve()
-        pull = self.pull + errors @ transposed(xp, columns)
-        shift = -pull @ self.solver
-        # A difference of sums of squares would cancel where the series is far from zero.
-        residuals = errors + shift @ columns
+        condition = diagonal(xp, self.information) * diagonal(xp, self.solver)
+        shift, residuals = xp.zeros_like(self.estimate), errors
+        for _ in range(PASSES if may_hold(self._backend, condition > ILL_CONDITIONED) else 1):
+            pull = self.pull + shift @ before + residuals @ transposed(xp, columns)
+            change = -pull @ self.solver
+            # A difference of sums of squares would cancel where the series is far from zero.
+            shift, residuals = shift + change, residuals + change @ columns
         earlier = xp.sum(shift * (2 * self.pull + shift @ before), axis=(-2, -1))
-        self.estimate, self.pull = self.estimate + shift, pull + shift @ self.information
+        self.estimate, self.pull = self.estimate + shift, pull + change @ self.information
         return shift, earlier + xp.sum(residuals**2, axis=(-2, -1))
 
     def _solve(self) -> None:
         backend, xp, k = self._backend, self._backend.xp, self.n_states
         whole, count = self.information, self.information.shape[-1]
-        lift = eye(xp, whole, count - k, count, k=k) if count > k else None
-        if k:
-            self.inference = infer(backend, whole[..., :k, :k], *self.prior[2:])
+        self.inference = infer(backend, whole[..., :k, :k], *self.prior[2:]) if k else None
+        if count == k:
             self.solver = self.inference.doubt
-        if lift is None:
             return
-        if k:
-            lift = concat(xp, [-whole[..., k:, :k] @ self.solver, lift[:, k:]], axis=-1)
-        self.intercept_information = sandwich(xp, lift, whole)
-        size = diagonal(xp, whole)[..., k:]
-        ones = xp.ones_like(size)
-        doubt = infer(backend, self.intercept_information, ones, ones[..., 0] > 0, size).doubt
-        own = pad(xp, self.solver, 0, count - k) if k else 0.0
-        self.solver = own + sandwich(xp, transposed(xp, lift), doubt)
+        both, self.intercept_information = _with_the_rest(backend, whole, self.inference)
+        if k and self._state_is_proper:
+            # Here the state stays at its prior, as far as the intercept can take its place.
+            turned, p = xp.flip(whole, axis=(-2, -1)), count - k
+            other, _ = _with_the_rest(backend, turned, infer_flat(backend, turned[..., :p, :p]))
+            both = both._replace(doubt=xp.flip(other.doubt, axis=(-2, -1)))
+        self.solver = both.doubt
+        if self._is_restricted:
+            self.inference = both
+
+
+def infer_flat(backend: Backend, information: Array, size: Array = None) -> Inference:
+    ones = backend.xp.ones_like(information[..., 0])
+    return infer(backend, information, ones, ones[..., 0] > 0, size)
+
+
+def _with_the_rest(
+    backend: Backend, whole: Array, first: Inference | None
+) -> tuple[Inference, Array]:
+    """Extend an inference on the first unknowns to all. Also return the information on the rest."""
+    if first is None:
+        return infer_flat(backend, whole), whole
+    xp, k, count = backend.xp, first.doubt.shape[-1], whole.shape[-1]
+    lift = concat(xp, [-whole[..., k:, :k] @ first.doubt, eye(xp, whole, count - k)], axis=-1)
+    information = sandwich(xp, lift, whole)
+    rest = infer_flat(backend, information, diagonal(xp, whole)[..., k:])
+    doubt = pad(xp, first.doubt, 0, count - k) + sandwich(xp, transposed(xp, lift), rest.doubt)
+    return Inference(doubt, None, first.log_det + rest.log_det, first.used + rest.used), information
