@@ -82,9 +82,9 @@ def ratio(x):
 
 def table(header, rows):
     """Return a Markdown table, and print each row as it is measured."""
-    lines = []
-    for row in (header, ["---"] * len(header)), rows:
-        for cells in row:
-            lines.append("| " + " | ".join(map(str, cells)) + " |")
-            print(lines[-1], flush=True)
+    lines = ["| " + " | ".join(map(str, header)) + " |\n" + "|---" * len(header) + "|"]
+    print(lines[0])
+    for cells in rows:
+        lines.append("| " + " | ".join(map(str, cells)) + " |")
+        print(lines[-1], flush=True)
     return "\n".join(lines)

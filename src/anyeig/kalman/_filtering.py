@@ -50,7 +50,7 @@ class Stretch(NamedTuple):
     steps: Steps
     gains: Gains
     own: Columns  # of the series itself
-    unknowns: Columns  # None once they have ended
+    unknowns: Columns | None  # None once they have ended
 
 
 class Filter:
@@ -82,9 +82,8 @@ class Filter:
         prior = prior_of(series, noise, self.spread)
         columns, self.regression = prior.columns, None
         if intercept:
-            columns = concat(
-                xp, [x for x in (columns, zeros(xp, noise.r, p, n)) if x is not None], -2
-            )
+            idle = zeros(xp, noise.r, p, n)  # an intercept does not move the first state
+            columns = idle if columns is None else concat(xp, [columns, idle], axis=-2)
         if columns is not None:
             self.regression = Regression(series, prior, p * intercept, is_restricted)
         mean = zeros(xp, noise.r, 1, n) if series.model.mean is None else series.model.mean
@@ -136,17 +135,16 @@ class Filter:
             arrays = gains.table, inputs, drive, start
             return Columns(*backend.accelerate(propagate, *arrays, with_states=states))
 
-        if at.columns is None:
-            return Stretch(span, steps, gains, run(steps.y, steps.drive, at.mean), None)  # type: ignore[arg-type]
-        y, k, p = steps.y, at.columns.shape[-2], series.p
-        offsets = zeros(xp, y, k, p)
-        if self._intercept:
-            offsets = -eye(xp, y, k, p, k=p - k) * series.output_unit[..., None, :]
-            y = y + (at.estimate @ offsets)[..., None, :]
-        offsets = xp.broadcast_to(offsets[..., None, :], (*offsets.shape[:-1], count, p))
-        return Stretch(
-            span, steps, gains, run(y, steps.drive, at.mean), run(offsets, None, at.columns)
-        )
+        y, unknowns = steps.y, None
+        if at.columns is not None:
+            k, p = at.columns.shape[-2], series.p
+            offsets = zeros(xp, y, k, p)
+            if self._intercept:
+                offsets = -eye(xp, y, k, p, k=p - k) * series.output_unit[..., None, :]
+                y = y + (at.estimate @ offsets)[..., None, :]
+            offsets = xp.broadcast_to(offsets[..., None, :], (*offsets.shape[:-1], count, p))
+            unknowns = run(offsets, None, at.columns)
+        return Stretch(span, steps, gains, run(y, steps.drive, at.mean), unknowns)
 
     def intercept(self) -> Array:
         """Return the intercept after a run; zero if there is none."""
@@ -174,9 +172,8 @@ class Filter:
         least = PRECISE * diagonal(xp, self.noise.outputs)
         in_doubt = ~has_spread(backend, xp.mean(self.noise.r, axis=-3), 0.0, least)
         if "r" in series.model.varying:
-            in_doubt = in_doubt | xp.any(
-                xp.min(diagonal(xp, self.noise.r), axis=-2) < least, axis=-1
-            )
+            lowest = xp.min(diagonal(xp, self.noise.r), axis=-2)
+            in_doubt = in_doubt | xp.any(lowest < least, axis=-1)
         elif series.p == 1 and not series.model.varying and series.model.covariance is None:
             in_doubt = least[..., 0] == 0  # noise reaches the one output at every step
         if not may_hold(backend, in_doubt):
@@ -195,23 +192,16 @@ class Filter:
     def _lengths(self) -> tuple[int, int]:
         """Return the length of the first stretch with unknowns, and the greatest of any."""
         series, noise, model = self.series, self.noise, self.series.model
-        arrays = [
-            x for x in (model.y, model.a, model.c, noise.q, noise.r, *self._first) if x is not None
-        ]
-        if not all(map(series.backend.is_readable, arrays)):  # a compiler would unroll the loop
-            return series.n_steps, series.n_steps
-        order, k = (
-            series.n + series.p,
-            0 if self.regression is None else self.regression.pull.shape[-1],
-        )
+        arrays = model.y, model.a, model.c, noise.q, noise.r, *self._first
+        if not all(x is None or series.backend.is_readable(x) for x in arrays):
+            return series.n_steps, series.n_steps  # a compiler would unroll the loop
+        order, tables = series.n + series.p, math.prod(self.spread.shape[:-1])
+        k = 0 if self._first.columns is None else self._first.columns.shape[-2]
         count = max(1, math.prod(batch_shape(y=model.batch, noise=self.spread.shape[:-1])))
-        tables = math.prod(self.spread.shape[:-1])
         if series.observed is not None and series.observed.ndim > 2:
             tables = count
-        each = order * (
-            tables * (order * (1 + self._with_states) + k) + 2 * count * self._n_columns
-        )
-        longest = min(MOST_NUMBERS, MOST_FOR_ONE * count) // each
+        rows = tables * (order * (1 + self._with_states) + k) + 2 * count * self._n_columns
+        longest = min(MOST_NUMBERS, MOST_FOR_ONE * count) // (order * rows)
         first = FIRST_NUMBERS // (count * order * max(k, 1))
         return max(first, 4 * series.n, FEWEST_STEPS), max(longest, FEWEST_STEPS)
 

@@ -72,18 +72,15 @@ class Objective:
         self.units = [self._shared(*x) for x in zip(units, space.structures, strict=True)]
 
         shape = space.count, *[1] * len(model.batch), space.order, space.order
-        basis = series.noise(
-            *(x[..., None, :, :] for x in self.blocks(xp.reshape(space.basis, shape)))
-        )
-        basis = basis._replace(q=basis.q[..., 0, :, :], r=basis.r[..., 0, :, :])
+        q, r = self.blocks(xp.reshape(space.basis, shape))
+        basis = series.noise(q[..., None, :, :], r[..., None, :, :])._replace(q=q, r=r)
         self._rows = [xp.moveaxis(flatten(xp, x), 0, -2) for x in basis]
         self._orders = [x.shape[-1] for x in basis]
         self._known = None
         if model.q is not None or model.r is not None:
-            given = zip((model.q, model.r), self._orders, strict=False)
-            self._known = series.noise(
-                *(zeros(xp, model.a, 1, i, i) if x is None else x for x, i in given)
-            )
+            given = (model.q, q.shape[-1]), (model.r, series.p)
+            known = (zeros(xp, q, 1, i, i) if x is None else x for x, i in given)
+            self._known = series.noise(*known)
         self._hidden = self._hidden_parameters()
 
     def total(self, x: Array, core: int = 0) -> Array:
@@ -131,28 +128,20 @@ class Objective:
         axes = space.principal_axes(space.eigh(parameters)[1])
         smoother = self.smoother(parameters, n_columns=space.count)
         directions = Moments(*self._directions(axes)[:3])
-        seen, expected = (
-            self.total(
-                sum(
-                    map(
-                        matvec,
-                        (flatten(xp, x) for x in directions),
-                        (flatten(xp, x) for x in terms),
-                    )
-                ),
-                1,
-            )
-            for terms in smoother.score_terms()
-        )
+
+        def along(moments: Moments) -> Array:
+            pairs = zip(directions, moments, strict=True)
+            return self.total(sum(matvec(flatten(xp, x), flatten(xp, y)) for x, y in pairs), 1)
+
+        seen, expected = map(along, smoother.score_terms())
         information = self.total(smoother.information(directions), 2)
         value, scale = self.value(smoother)
         scale = scale[..., None]
         score = (seen / scale - expected) / (2 * scale)
         information = hermitian_part(xp, information) / scale[..., None] ** 3
         is_finite = xp.all(xp.isfinite(information + score[..., None]), axis=(-2, -1))
-        return Point(
-            parameters * scale, select(xp, is_finite, value, xp.nan), axes, score, information
-        )
+        value = select(xp, is_finite, value, xp.nan)
+        return Point(parameters * scale, value, axes, score, information)
 
     def value(self, sweep: Filter) -> tuple[Array, Array]:
         """Return the log-likelihood at the best multiple of a run's noise, and that multiple."""
@@ -166,8 +155,8 @@ class Objective:
         """Return the information, made definite: it is singular in an unidentifiable model."""
         xp = self.series.xp
         own = xp.abs(diagonal(xp, point.information))
-        # Nothing else bounds noise that no output sees, and the cone's barrier would inflate it.
         least = 0.0 if self.is_homogeneous else LEAST_SIZE**2
+        # Nothing else bounds noise that no output sees, and the cone's barrier would inflate it.
         stiffness = 100 / (xp.sum(point.parameters**2, axis=-1, keepdims=True) + least)
         anchor = stiffness[..., None] * sandwich(xp, point.axes, self._hidden)
         ridge = identity(xp, own) * (RIDGE * (own + stiffness))[..., None, :]

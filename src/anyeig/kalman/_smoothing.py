@@ -26,7 +26,7 @@ class Smoothed(NamedTuple):
 
     stretch: Stretch
     own: Columns
-    unknowns: Columns
+    unknowns: Columns | None
 
 
 class Smoother(Filter):
@@ -38,15 +38,12 @@ class Smoother(Filter):
         self._starts: list[tuple[slice, Checkpoint]] = []
         self._kept: dict[int, Any] = {}
         self._ends: dict[int, tuple[Array, Array]] = {}
-        room = MOST_KEPT
+        room, order = MOST_KEPT, self.series.n + self.series.p
         for at, stretch in self.stretches():
-            columns = (stretch.own, stretch.unknowns or ())
+            # Each column comes to hold its innovations and its two adjoints.
+            errors = (x.outputs for x in (stretch.own, stretch.unknowns) if x is not None)
+            room -= sum(3 * order * math.prod(x.shape[:-1]) for x in errors)
             room -= sum(math.prod(x.shape) for x in stretch.gains if x is not None)
-            room -= (
-                sum(math.prod(x[1].shape[:-1]) for x in columns if x)
-                * 3
-                * stretch.gains.table.shape[-1]
-            )
             if room > 0 or stretch.span.stop == self.series.n_steps:
                 self._kept[len(self._starts)] = stretch
             self._starts.append((stretch.span, at))

@@ -174,7 +174,7 @@ def _smoothed(sweep: Smoother) -> list[tuple[Array, Array]]:
         later, covariance = backend.accelerate(propagate_variance, *arrays, n_steps=count)
         covariance = _repaired(sweep, stretch, covariance, following)
         following = covariance[..., 0, :, :]
-        if unknowns is not None and sweep.regression is not None:
+        if unknowns and stretch.unknowns and sweep.regression:
             columns = xp.moveaxis(_path(sweep, stretch, stretch.unknowns, unknowns), -3, -2)
             doubt, unseen, *rest = sweep.regression.inference
             doubt, unseen = (x if x is None else x[..., None, :, :] for x in (doubt, unseen))
