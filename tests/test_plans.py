@@ -23,17 +23,20 @@ def python_calls(function):
         if event == "call" and not frame.f_code.co_name.endswith(("_groups", "_members")):
             calls.append(frame.f_code.co_name)
 
+    gc.disable()  # a collection would run the callbacks of JAX and Hypothesis
     sys.setprofile(note)
     try:
         function()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return len(calls) - 1
 
 
 @pytest.mark.parametrize("shape", [(8, 6), (100, 8), (3000, 12), (40, 64), (9, 100)])
-def test_a_batch_with_b_takes_few_calls(shape):
+def test_a_batch_with_b_takes_few_calls(monkeypatch, shape):
     pytest.importorskip("numba")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # os.environ decodes a value in Python
     a, b = pencil(shape)
     assert python_calls(lambda: anyeig.eigh(a, b)) <= 60
     assert python_calls(lambda: anyeig.eigh(a, b[0])) <= 60
