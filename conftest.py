@@ -1,13 +1,44 @@
-"""pytest's workers fill the cores, so the libraries' own threads must not spin beside them."""
+"""Settings that keep the suite cheap. The kit in conformance/ does not depend on them."""
 
+import contextlib
+import gc
+import importlib.metadata
 import os
 import subprocess
 import sys
 
 import pytest
 
+from anyeig_conformance import effort
+
+# pytest's workers fill the cores, so the libraries' own threads must not spin beside them.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# Most of JAX's programs run once, so only the long run optimises their machine code.
+_QUICK_XLA = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_use_fusion_emitters=false",
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+    # XLA aborts on a flag that it does not know, so name only releases that have these.
+    if importlib.metadata.version("jaxlib").startswith("0.10.") and not effort.is_long():
+        os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_XLA))
+
+# Imports and compilers make millions of objects, which the collector would walk again and again.
+gc.set_threshold(50_000)
+
+
+def pytest_configure(config):
+    # xdist's default deals out long stretches, and one worker is left to finish its last alone.
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(optionalhook=True)
