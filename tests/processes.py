@@ -1,5 +1,6 @@
 """Jobs for each CPU route, and a way to run a test's body in an interpreter of its own."""
 
+import gc
 import inspect
 import os
 import signal
@@ -49,6 +50,7 @@ def in_new_process(function, *arguments, prefix=(), **environment):
 
 def run_python(code, prefix=(), **environment):
     """Run code after the command `prefix`. A variable that is given as None is unset."""
+    code = f"import gc; gc.set_threshold{gc.get_threshold()}\n{code}"
     code = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n{code}"
     variables = {key: str(x) for key, x in (os.environ | environment).items() if x is not None}
     with subprocess.Popen(

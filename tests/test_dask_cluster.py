@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import anyeig
+from anyeig_conformance import effort
 
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
@@ -28,14 +29,15 @@ def client():
         yield client
 
 
-def test_a_batch_four_times_the_memory_limit_of_a_worker(client):
+@pytest.mark.parametrize("limits", [0.25, 4] if effort.is_long() else [0.25])
+def test_a_batch_of_so_many_memory_limits_of_a_worker(client, limits):
     pytest.importorskip("numba")
-    n, count, chunk = 8, 4 * MEMORY_LIMIT // 512, 2**15
+    n, count, chunk = 8, int(limits * MEMORY_LIMIT) // 512, 2**15
     x = np.random.default_rng(0).normal(size=(n, n))
     matrix = x + x.T
     scales = da.linspace(1, 2, count, chunks=chunk)[:, None]
     a = scales[..., None] * matrix
-    assert a.nbytes >= 4 * MEMORY_LIMIT
+    assert a.nbytes >= limits * MEMORY_LIMIT
     assert anyeig.explain(a).route == "kernel"
 
     workers = set(client.nthreads())

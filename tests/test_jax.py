@@ -136,6 +136,7 @@ def run_script(script):
     environment = os.environ | {"OMP_NUM_THREADS": "2", "JAX_PLATFORMS": "cpu"}
     # jaxlib's own eigh can deadlock if XLA has no more threads than devices.
     environment["PJRT_NPROC"] = "4"
+    environment.pop("XLA_FLAGS", None)  # here XLA optimises as it does for a user
     command = [sys.executable, "-c", textwrap.dedent(script)]
     subprocess.run(command, check=True, env=environment, timeout=300)  # a deadlock must fail
 

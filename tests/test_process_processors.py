@@ -1,7 +1,8 @@
 """The kernels as they are built for processors other than this one.
 
 The AVX2 build is run. The NEON build is run as generic x86 code, and its LLVM IR is then compiled
-for AArch64, but that machine code is not run. The long effort takes every dtype and kernel.
+for AArch64, but that machine code is not run. The quick effort builds one kernel for AVX2, and
+the long one every dtype and kernel for both.
 """
 
 import platform
@@ -21,8 +22,7 @@ if platform.machine() != "x86_64":
 AARCH64 = "aarch64-unknown-linux-gnu"
 
 
-def dtypes(quick):
-    return ["float32", "float64", "complex64", "complex128"] if effort.is_long() else [quick]
+DTYPES = ["float32", "float64", "complex64", "complex128"] if effort.is_long() else ["float32"]
 
 
 def check_solves(dtype):
@@ -60,21 +60,22 @@ def check_derivatives(dtype):
     return [derivatives.pull_back_groups, derivatives.assemble_groups, derivatives.gradients_groups]
 
 
-def checked_kernels(dtype, with_one_matrix):
-    kernels = check_solves(dtype) + (check_derivatives(dtype) if effort.is_long() else [])
-    kernels += check_one_matrix(dtype) if with_one_matrix or effort.is_long() else []
+def checked_kernels(dtype):
+    kernels = check_solves(dtype)
+    if effort.is_long():
+        kernels += check_derivatives(dtype) + check_one_matrix(dtype)
     assert all(kernel.signatures for kernel in kernels), "a kernel was not reached"
     return kernels
 
 
 def build_for_avx2(dtype):
-    for kernel in checked_kernels(dtype, with_one_matrix=True):
+    for kernel in checked_kernels(dtype):
         for assembly in kernel.inspect_asm().values():
             assert re.search(r"vfmadd\d+p[sd].*%ymm", assembly)
             assert "%zmm" not in assembly
 
 
-@pytest.mark.parametrize("dtype", dtypes("float32"))
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_avx2(tmp_path, dtype):
     if not llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("this processor lacks AVX2")
@@ -89,7 +90,7 @@ def build_for_neon(dtype):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(AARCH64).create_target_machine(features="+neon")
-    for kernel in checked_kernels(dtype, with_one_matrix=False):
+    for kernel in checked_kernels(dtype):
         for code in kernel.inspect_llvm().values():
             assert "llvm.x86" not in code
             module = llvm.parse_assembly(code)
@@ -97,7 +98,8 @@ def build_for_neon(dtype):
             assert re.search(r"fmla\s+v\d+\.(2d|4s)", machine.emit_assembly(module))
 
 
-@pytest.mark.parametrize("dtype", dtypes("float64"))
+@pytest.mark.skipif(not effort.is_long(), reason="slow to compile: runs with ANYEIG_LONG=1")
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_neon(tmp_path, dtype):
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     in_new_process(build_for_neon, dtype, NUMBA_CACHE_DIR=tmp_path, **target)

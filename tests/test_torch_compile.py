@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anyeig
-from anyeig_conformance import checks, families
+from anyeig_conformance import checks, effort, families
 
 torch = pytest.importorskip("torch")
 C = torch.tensor(families.C)
@@ -97,6 +97,7 @@ def test_autocast_lowers_nothing():
     torch.testing.assert_close(root @ root, a)
 
 
+@pytest.mark.skipif(not effort.is_long(), reason="slow to compile: runs with ANYEIG_LONG=1")
 @pytest.mark.skipif(shutil.which("g++") is None, reason="inductor needs a C++ compiler")
 def test_inductor():
     a, _ = tie()
