@@ -5,18 +5,21 @@ import re
 import pytest
 
 from anyeig_backends.cuda.kernel import LARGEST_ORDER, Variant
+from anyeig_conformance import effort
 
 pytest.importorskip("cuda.bindings")
 
 from anyeig_backends.cuda import driver
+
+LONG = pytest.mark.skipif(not effort.is_long(), reason="slow to compile: runs with ANYEIG_LONG=1")
 
 
 @pytest.mark.parametrize(
     "variant",
     [
         Variant(1, is_double=False, is_complex=False),
-        Variant(3, is_double=True, is_complex=False),
-        Variant(8, is_double=False, is_complex=True),
+        pytest.param(Variant(3, is_double=True, is_complex=False), marks=LONG),
+        pytest.param(Variant(8, is_double=False, is_complex=True), marks=LONG),
         # This takes the most shared memory, and NVRTC refuses more than a block can have.
         Variant(LARGEST_ORDER, is_double=True, is_complex=True),
     ],

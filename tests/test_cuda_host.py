@@ -22,8 +22,9 @@ from anyeig_conformance import checks, effort, families, references
 
 DTYPES = [np.dtype(name) for name in ("float32", "float64", "complex64", "complex128")]
 # Each variant costs a compilation. These have every team size, with and without idle members.
-VARIANTS = [(n, dtype) for n in (3, 8, 32) for dtype in DTYPES]
-VARIANTS += zip((1, 2, 13, 17), DTYPES[::-1], strict=True)
+WIDEST = DTYPES if effort.is_long() else DTYPES[1:3]  # for order 32, which is slow on a CPU
+COMMON = [(n, dtype) for n in (3, 8) for dtype in DTYPES] + [(32, dtype) for dtype in WIDEST]
+VARIANTS = [*COMMON, *zip((1, 2, 13, 17), DTYPES[::-1], strict=True)]
 if effort.is_long():
     VARIANTS = [(n, dtype) for n in range(1, 33) for dtype in DTYPES]
 
@@ -125,7 +126,7 @@ def test_the_rule_judges_an_asymmetric_b_that_the_kernel_flags(kernel, rng):
         anyeig.eigh(a, b)
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", WIDEST, ids=str)
 def test_hard_matrices(kernel, dtype, rng):
     n, eps = 32, float(np.finfo(dtype).eps)
     grades = np.geomspace(1, eps**2, n)
@@ -275,8 +276,7 @@ def test_audit_finds_an_unfinished_spectrum(dtype, rng):
     assert np.isnan(audit.eigenvalues(xp, a, w)).all(axis=-1).tolist() == [False, True, False]
 
 
-@each_dtype
-@pytest.mark.parametrize("n", [3, 8, 32])
+@pytest.mark.parametrize(("n", "dtype"), COMMON, ids=str)
 def test_graded_matrices_need_one_launch(kernel, n, dtype, rng):
     a = families.graded(rng, n, dtype)
     expected = np.stack([references.definite_values(x) for x in a])

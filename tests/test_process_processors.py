@@ -22,7 +22,7 @@ if platform.machine() != "x86_64":
 AARCH64 = "aarch64-unknown-linux-gnu"
 
 
-DTYPES = ["float32", "float64", "complex64", "complex128"] if effort.is_long() else ["float32"]
+DTYPES = ["float32", "float64", "complex64", "complex128"] if effort.is_long() else ["float64"]
 
 
 def check_solves(dtype):

@@ -51,5 +51,4 @@ def test_kernels_are_read_from_the_install_or_compiled_in_memory(tmp_path):
         HOME=tmp_path,
         XDG_CACHE_HOME=None,
         NUMBA_CACHE_DIR=None,
-        NUMBA_OPT=0,  # the kernel runs once
     )
