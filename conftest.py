@@ -37,6 +37,26 @@ def pytest_configure(config):
         config.option.dist = "worksteal"
 
 
+def _is_left_to_numpy(item):
+    """Tell whether this is float64 or complex64, in a test of all four dtypes on every library.
+
+    Torch and strict keep each precision and each kind, and their other tests are in float64.
+    """
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return (
+        params.get("target") in ("torch", "strict-device1")
+        and str(params.get("dtype")) in ("float64", "complex64")
+        and not any("dtype" in str(mark.args[0]) for mark in item.iter_markers("parametrize"))
+        and "kalman" not in item.path.name
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    if not effort.is_long() and "ANYEIG_TARGETS" not in os.environ:
+        items[:] = [item for item in items if not _is_left_to_numpy(item)]
+
+
 def pytest_collection_finish():
     gc.freeze()
 
@@ -44,4 +64,6 @@ def pytest_collection_finish():
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
     """Compile each kernel once, where each worker would compile them all."""
-    subprocess.run([sys.executable, "-m", "anyeig_backends.cpu"], check=False)
+    code = f"import gc, runpy; gc.set_threshold{gc.get_threshold()}\n"
+    code += "runpy.run_module('anyeig_backends.cpu', run_name='__main__', alter_sys=True)"
+    subprocess.run([sys.executable, "-c", code], check=False)

@@ -10,10 +10,11 @@ import pytest
 from processes import SHAPES, bits, in_new_process, problem
 
 import anyeig
+from anyeig_conformance import effort
 from anyeig_conformance.routes import kernel_count
 
 pytest.importorskip("numba")
-CALLS = 10**4
+CALLS = 10**4 if effort.is_long() else 4000
 
 
 def digests(jobs):
