@@ -37,7 +37,7 @@ def pytest_configure(config):
         config.option.dist = "worksteal"
 
 
-def _is_left_to_numpy(item):
+def _is_left_to_the_long_run(item):
     """Tell whether this is float64 or complex64, in a test of all four dtypes on every library.
 
     Torch and strict keep each precision and each kind, and their other tests are in float64.
@@ -54,7 +54,7 @@ def _is_left_to_numpy(item):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     if not effort.is_long() and "ANYEIG_TARGETS" not in os.environ:
-        items[:] = [item for item in items if not _is_left_to_numpy(item)]
+        items[:] = [item for item in items if not _is_left_to_the_long_run(item)]
 
 
 def pytest_collection_finish():

@@ -8,7 +8,7 @@ from anyeig import extend
 from anyeig_backends import cpu
 from anyeig_backends.cpu import lapack, solve
 from anyeig_backends.cpu import routes as cpu_routes
-from anyeig_conformance import checks, families, routes
+from anyeig_conformance import checks, effort, families, routes
 
 pytest.importorskip("numba")
 
@@ -18,6 +18,8 @@ pytest.importorskip("numba")
     ("n", "route"), [(3, "kernel"), (20, "kernel"), (193, "single"), (21, "lapack")]
 )
 def test_lapack_families_need_no_fallback(monkeypatch, dtype, n, route):
+    if n == 193 and dtype in ("float64", "complex64") and not effort.is_long():
+        pytest.skip("slow: runs with ANYEIG_LONG=1")
     monkeypatch.setattr(lapack, "solve_portably", lambda *_: pytest.fail("fell back"))
     if route == "lapack":
         monkeypatch.setattr(cpu_routes, "route", lambda *_: (route, ""))

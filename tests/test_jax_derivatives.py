@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-import os
 
 import numpy as np
 import pytest
 from jax_precision import enable_x64
 
 import anyeig
+from anyeig_conformance import effort
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -56,7 +56,7 @@ def hessian_by_torch():
 
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_hessian_of_a_density_matrix_at_a_tie(nesting):
-    if nesting != "rev-rev" and os.environ.get("ANYEIG_LONG", "0") == "0":
+    if nesting != "fwd-rev" and not effort.is_long():
         pytest.skip("slow to compile: runs with ANYEIG_LONG=1")
     found = jax.jit(nest(nesting, functools.partial(filled, jnp.asarray)))(jnp.zeros(4))
     np.testing.assert_allclose(found, hessian_by_torch(), rtol=1e-9, atol=1e-9)

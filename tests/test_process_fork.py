@@ -9,7 +9,7 @@ from processes import bits, in_new_process, problem, solve_and_check
 
 import anyeig
 from anyeig_backends.cpu import blas
-from anyeig_conformance import checks
+from anyeig_conformance import checks, effort
 
 pytest.importorskip("numba")
 if "fork" not in multiprocessing.get_all_start_methods():
@@ -77,6 +77,7 @@ def load_data():
             solve(pair)
 
 
+@pytest.mark.skipif(not effort.is_long(), reason="slow to start: runs with ANYEIG_LONG=1")
 def test_data_loader_workers():
     pytest.importorskip("torch")
     in_new_process(load_data, OMP_NUM_THREADS=2)

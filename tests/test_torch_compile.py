@@ -43,6 +43,8 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_values_and_gradients(call):
+    if call is CALLS["density"] and not effort.is_long():
+        pytest.skip("slow to compile: runs with ANYEIG_LONG=1")
     results = []
     for function in call, compiled(call):
         pair = families.smooth_pencil(np.random.default_rng(0), (200, 3))
