@@ -8,6 +8,7 @@ python benchmarks/kalman.py accuracy --systems 200
 import argparse
 import functools
 import tracemalloc
+import warnings
 
 import numpy as np
 from timing import best, duration, ratio, table
@@ -101,8 +102,11 @@ def smoothing_cell(kind, size, n_steps, count):
     y = np.stack([np.roll(y, 7 * i, axis=0) for i in range(count)])
     peers = [NoiseModel(one, a, c, g=g) for one in y]
     y = y[0] if count == 1 else y
-    ours, _ = best_of(lambda: kalman.smooth_states(y, per_step(a), c, q, r, g=per_step(g)))
-    theirs, _ = best_of(lambda: [peer.smoothed(q, r) and None for peer in peers])
+    smooth = functools.partial(kalman.smooth_states, y, per_step(a), c, q, r, g=per_step(g))
+    smooth()  # the first call loads the kernels
+    ours, _ = best_of(smooth)
+    with warnings.catch_warnings(action="ignore"):  # about disturbances, which are not asked for
+        theirs, _ = best_of(lambda: [peer.smoothed(q, r) and None for peer in peers])
     return f"{duration(ours)}, {ratio(theirs / ours)}"
 
 

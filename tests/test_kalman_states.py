@@ -12,9 +12,16 @@ from scipy import linalg, optimize
 
 import anyeig
 from anyeig import kalman
-from anyeig.kalman import PerStep, _filtering, _smoothing
+from anyeig.kalman import PerStep, _filtering, _smoothing, _states
 from anyeig_backends.cpu import filtering
-from anyeig_conformance.state_space import dense_states, draw, real_series, simulate, tracking
+from anyeig_conformance.state_space import (
+    dense_states,
+    draw,
+    dynamics,
+    real_series,
+    simulate,
+    tracking,
+)
 
 TREND, LEVEL, ONE = np.array([[1.0, 1.0], [0.0, 1.0]]), np.eye(1, 2), np.eye(1)
 
@@ -118,6 +125,19 @@ def test_stretches_do_not_change_the_results(rng, monkeypatch, a):
         monkeypatch.setattr(module, name, 0)
     for found, expected in zip(results(), whole, strict=True):
         assert_allclose(found, expected, rtol=1e-7, atol=1e-8)
+
+
+@pytest.mark.parametrize("function", [kalman.filter_states, kalman.smooth_states])
+def test_a_batch_in_groups_equals_its_members(rng, monkeypatch, function):
+    monkeypatch.setattr(_states, "MOST_KEPT", 0)
+    y, a, c, g = (np.stack(x) for x in zip(*(tracking(rng, 30) for _ in range(5)), strict=True))
+    y[rng.random(y.shape) < 0.2] = np.nan
+    q = rng.uniform(1, 2, (5, 1, 1))
+    found = function(y, PerStep(a), c[:1], q, 1.0, g=PerStep(g[0]))
+    for i in range(5):
+        alone = function(y[i], PerStep(a[i]), c[0], q[i], 1.0, g=PerStep(g[0]))
+        for x, expected in zip(found, alone, strict=True):
+            assert_allclose(x[i], expected, rtol=1e-9, atol=1e-12)
 
 
 def test_memory_hardly_grows_with_the_series():
@@ -263,6 +283,17 @@ def test_one_very_long_interval_leaves_the_steps_before_it_alone(rng):
         for n in (60, 41)
     )
     assert_allclose(whole.covariance[:10], first.covariance[:10], rtol=1e-9, atol=1e-10)
+
+
+def test_precise_sensors_of_a_state_with_one_source_of_noise():
+    """With R = 0 the states are known exactly, so their variances are proportional to R."""
+    rng = np.random.default_rng(1)
+    a, c, g = dynamics(rng, 4, 0.999), rng.standard_normal((3, 4)), rng.standard_normal((4, 1))
+    rough, fine = (
+        kalman.smooth_states(np.zeros((50, 3)), a, c, 1.0, [r] * 3, g=g).covariance / r
+        for r in (1e-6, 1e-8)
+    )
+    assert_allclose(fine, rough, atol=1e-3 * rough.max())
 
 
 def test_a_moving_average_that_is_not_invertible():

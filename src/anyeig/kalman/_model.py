@@ -70,6 +70,15 @@ class StateSpace(NamedTuple):
             raise TypeError("fit_noise cannot run under vmap or a compiler. Pass y as a batch.")
         return self._replace(**{name: self.backend.detach(x) for name, x in arrays.items()})
 
+    def part(self, span: slice) -> "StateSpace":
+        """Return the models and series in a part of the first batch axis."""
+        changes: dict[str, Any] = {"batch": (span.stop - span.start, *self.batch[1:])}
+        for name in self._fields[self._fields.index("a") :]:
+            x, core = getattr(self, name), 3 if name in MATRICES else 2
+            if x is not None and x.ndim - core == len(self.batch) and x.shape[0] > 1:
+                changes[name] = x[span, ...]
+        return self._replace(**changes)
+
 
 def with_model(
     function: Callable[[StateSpace], ResultT],

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple
 
-from anyeig._base.backend import Array, ArrayT, Nested
+from anyeig._base.backend import Array, Arrays, ArrayT, Nested
 from anyeig._base.errors import check_room
 from anyeig._base.matrix import diagonal, hermitian_part, identity, may_hold, select
 from anyeig._filter.algebra import (
@@ -23,15 +23,16 @@ from anyeig.kalman._filtering import Columns, Filter, Stretch
 from anyeig.kalman._likelihood import checked_log_likelihood
 from anyeig.kalman._model import StateSpace, with_model
 from anyeig.kalman._series import UNSEEN, Series
-from anyeig.kalman._smoothing import Smoother
+from anyeig.kalman._smoothing import MOST_KEPT, Smoother
 from anyeig.kalman._unknowns import Inference, infer
 
 # A smoothed variance is the filtered one less a correction. Below this share, too little is left.
 CANCELLED = 1e-5
+FEWEST_TOGETHER = 2
 # Of a variance, this share is rounding error.
 ROUNDING = 1e-14
-# The correction errs by less than this share of the filtered variance, unless that has grown to
-# this many times its natural size.
+# The correction errs by less than this share of the filtered variance, times the precision of the
+# innovations, unless that variance has grown to this many times its natural size.
 AGREEMENT, GAP = 1e-10, 1e3
 
 
@@ -114,27 +115,54 @@ def _states(
     collect: Callable[[Any], list[tuple[Array, Array]]], kind: type[Filter], **named: Any
 ) -> States:
     def compute(model: StateSpace) -> States:
-        series, xp, n = Series(model), model.backend.xp, model.a.shape[-1]
+        xp, n = model.backend.xp, model.a.shape[-1]
         shape = (*model.batch, model.n_steps, n, n)
         request = f"keeping state covariances of shape {shape}"
         remedy = "Pass the batch in parts, or fewer steps."
         check_room(model.backend, model.a, 8 * math.prod(shape), request, remedy)
-        sweep = kind(series, series.noise(model.q, model.r), with_states=True)
-        means, covariances = map(list, zip(*collect(sweep), strict=True))
-        value = checked_log_likelihood(model, sweep.log_likelihood())
+        parts = [sweep(series) for series in _in_groups(Series(model))]
+        mean, covariance, value = (
+            x[0] if len(x) == 1 else xp.concat(x) for x in zip(*parts, strict=True)
+        )
+        mean, covariance = (xp.astype(x, model.dtype, copy=False) for x in (mean, covariance))
+        return States(mean, covariance, checked_log_likelihood(model, value))
+
+    def sweep(series: Series) -> Arrays:
+        model, xp = series.model, series.xp
+        run = kind(series, series.noise(model.q, model.r), with_states=True)
+        means, covariances = map(list, zip(*collect(run), strict=True))
         if series.untracked is not None:
             lost = series.untracked[..., None, :, None] & (identity(xp, model.a) == 1)
             covariances = [select(xp, ~lost, x, xp.inf) for x in covariances]
 
         def joined(parts: list[Array], core: int) -> Array:
-            if len(parts) > 1 or parts[0].shape[:-core] != model.batch:
-                parts = [xp.broadcast_to(x, (*model.batch, *x.shape[-core:])) for x in parts]
-                parts = [xp.concat(parts, axis=-core)]
-            return xp.astype(parts[0], model.dtype, copy=False)
+            if len(parts) == 1 and parts[0].shape[:-core] == model.batch:
+                return parts[0]
+            parts = [xp.broadcast_to(x, (*model.batch, *x.shape[-core:])) for x in parts]
+            return xp.concat(parts, axis=-core)
 
-        return States(joined(means, 2), joined(covariances, 3), value)
+        return joined(means, 2), joined(covariances, 3), run.log_likelihood()
 
     return with_model(compute, "yacqr", "acgbdqr", **named)[1]
+
+
+def _in_groups(series: Series) -> list[Series]:
+    """Split a batch whose series share no gains, so that those of a group can all be kept."""
+    model, observed = series.model, series.observed
+    if (
+        not model.batch
+        or observed is None
+        or observed.ndim == 2
+        or not series.backend.is_on_host(observed)
+    ):
+        return [series]
+    each = 4 * math.prod(model.batch[1:]) * series.n_steps * (series.n + series.p) ** 2
+    count, together = model.batch[0], max(FEWEST_TOGETHER, MOST_KEPT // max(1, each))
+    if count <= together:
+        return [series]
+    return [
+        Series(model.part(slice(i, min(i + together, count)))) for i in range(0, count, together)
+    ]
 
 
 def _filtered(sweep: Filter) -> list[tuple[Array, Array]]:
@@ -232,7 +260,10 @@ def _repaired(sweep: Smoother, stretch: Stretch, smoothed: Array, following: Arr
         # Going back can amplify errors too. Outside a gap, it may only mend what rounding can do.
         is_gap = xp.any(variances > GAP * sweep.spread[..., None, :], axis=-1)
         sizes = xp.sqrt(xp.abs(variances) + ROUNDING * sweep.spread[..., None, :])
-        agrees = xp.all(xp.abs(other - smoothed) <= AGREEMENT * outer(sizes), axis=(-2, -1))
+        whitening = xp.max(diagonal(xp, stretch.gains.table)[..., sweep.series.n :], axis=-2)
+        precision = 1 + xp.sum(whitening**2 * diagonal(xp, sweep.noise.outputs), axis=-1)
+        bound = AGREEMENT * precision[..., None, None, None] * outer(sizes)
+        agrees = xp.all(xp.abs(other - smoothed) <= bound, axis=(-2, -1))
         smoothed = xp.where((is_gap | agrees)[..., None, None], other, smoothed)
     return _nonnegative(sweep, smoothed)
 

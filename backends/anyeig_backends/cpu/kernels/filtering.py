@@ -19,7 +19,7 @@ from anyeig_backends.cpu.kernels.simd import (
 )
 
 WIDTH = REGISTER_BYTES // 8
-SQUARES = 18
+SQUARES = 19
 BLOCK = 32  # steps that `propagate` gathers at once, so that it never reads a number just written
 # A covariance is steady once a step changes it by no more than rounding does.
 STEADY = 2e-15
@@ -32,23 +32,45 @@ def _product(
 ) -> None:
     """Set out = x y, or add that to `base`, or subtract it. The shape is (rows, inner, columns)."""
     rows, inner, columns = shape
+    paired = (columns + WIDTH - 1) // (2 * WIDTH) * (2 * WIDTH)
+    if paired:
+        _paired_product(out, base, mode, x, down, across, y, (rows, inner, paired), side)
+    for i in range(0, rows if paired < columns else 0, 4):
+        a = b = c = d = zeros(y, REGISTER_BYTES)
+        for k in range(inner):
+            left = at(x, i * down + k * across)
+            right = read(at(y, k * side + paired), REGISTER_BYTES)
+            a, b = a + right * left[0], b + right * left[down]
+            c, d = c + right * left[2 * down], d + right * left[3 * down]
+        _store_rows(out, base, mode, i * side + paired, side, (a, b, c, d))
+
+
+@step
+def _paired_product(
+    out: Any, base: Any, mode: int, x: Any, down: int, across: int, y: Any, shape: Any, side: int
+) -> None:
+    """Take two registers of columns at a time: it needs eight sums to keep the multipliers busy."""
+    rows, inner, columns = shape
     for i in range(0, rows, 4):
-        for j in range(0, columns, WIDTH):
-            first = second = third = fourth = zeros(y, REGISTER_BYTES)
+        for j in range(0, columns, 2 * WIDTH):
+            a = b = c = d = e = f = g = h = zeros(y, REGISTER_BYTES)
             for k in range(inner):
-                right, left = (
-                    read(at(y, k * side + j), REGISTER_BYTES),
-                    at(x, i * down + k * across),
-                )
-                first += right * left[0]
-                second += right * left[down]
-                third += right * left[2 * down]
-                fourth += right * left[3 * down]
-            place = i * side + j
-            _store(out, base, mode, place, first)
-            _store(out, base, mode, place + side, second)
-            _store(out, base, mode, place + 2 * side, third)
-            _store(out, base, mode, place + 3 * side, fourth)
+                left, row = at(x, i * down + k * across), at(y, k * side + j)
+                one, two = read(row, REGISTER_BYTES), read(at(row, WIDTH), REGISTER_BYTES)
+                a, e = a + one * left[0], e + two * left[0]
+                b, f = b + one * left[down], f + two * left[down]
+                c, g = c + one * left[2 * down], g + two * left[2 * down]
+                d, h = d + one * left[3 * down], h + two * left[3 * down]
+            _store_rows(out, base, mode, i * side + j, side, (a, b, c, d))
+            _store_rows(out, base, mode, i * side + j + WIDTH, side, (e, f, g, h))
+
+
+@inline
+def _store_rows(out: Any, base: Any, mode: int, place: int, side: int, rows: Any) -> None:
+    _store(out, base, mode, place, rows[0])
+    _store(out, base, mode, place + side, rows[1])
+    _store(out, base, mode, place + 2 * side, rows[2])
+    _store(out, base, mode, place + 3 * side, rows[3])
 
 
 @inline
@@ -75,10 +97,10 @@ def _load(out: Any, down: int, across: int, stack: Any, member: int, t: int) -> 
 
 
 @inline
-def _save(out: Any, stride: int, x: Any, rows: int, columns: int, side: int, sign: float) -> None:
+def _save(out: Any, stride: int, x: Any, rows: int, columns: int, side: int) -> None:
     for i in range(rows):
         for j in range(columns):
-            out[i * stride + j] = sign * x[i * side + j]
+            out[i * stride + j] = x[i * side + j]
 
 
 @inline
@@ -171,6 +193,7 @@ def filter_gains(
     update, gain = numbers(scratch, 12 * size), numbers(scratch, 13 * size)
     posterior, work = numbers(scratch, 14 * size), numbers(scratch, 15 * size)
     other, third = numbers(scratch, 16 * size), numbers(scratch, 17 * size)
+    zero = numbers(scratch, 18 * size)
     noise_varies = g.shape[1] > 1 or q.shape[1] > 1
     outputs_vary = c.shape[1] > 1 or r.shape[1] > 1
     varies = noise_varies or outputs_vary or a.shape[1] > 1
@@ -238,19 +261,20 @@ def filter_gains(
             _product(other, other, SET, gain, s, 1, a_t, (p, n, n), s)
             _product(third, a_t, SUBTRACT, c_t, s, 1, other, (n, p, n), s)
             _product(reach, reach, SET, w, s, 1, c_seen, (p, p, n), s)
-            _save(row, n + p, third, n, n, s, 1.0)
-            _save(at(row, n * (n + p)), n + p, other, p, n, s, 1.0)
+            _save(row, n + p, third, n, n, s)
+            _save(at(row, n * (n + p)), n + p, other, p, n, s)
             for i in range(p):
                 for j in range(n):
                     row[j * (n + p) + n + i] = -reach[i * s + j]
                 for j in range(p):
                     row[(n + j) * (n + p) + n + i] = w[i * s + j]
             if filtered.shape[2]:
+                # With precise sensors, the smoother needs both to come from one symmetric matrix.
                 _symmetrize(posterior, n, s)
-                _save(at(filtered, member, t, 0, 0), n, posterior, n, n, s, 1.0)
-                _product(work, work, SET, a_t, 1, s, posterior, (n, n, n), s)
-                _save(at(cross, member, t, 0, 0), n, work, n, n, s, -1.0)
-                _save(at(cross, member, t, n, 0), n, update, p, n, s, 1.0)
+                _save(at(filtered, member, t, 0, 0), n, posterior, n, n, s)
+                _product(work, zero, SUBTRACT, a_t, 1, s, posterior, (n, n, n), s)
+                _save(at(cross, member, t, 0, 0), n, work, n, n, s)
+                _save(at(cross, member, t, n, 0), n, update, p, n, s)
 
             is_steady = not varies and _is_steady(ahead, predicted, n, s)
             if is_steady:
@@ -260,7 +284,7 @@ def filter_gains(
             predicted, ahead = ahead, predicted
         log_det[member] = 2 * (total + math.log(volume) + (table.shape[1] - length) * last)
         lengths[member] = length
-        _save(at(following, member, 0, 0), n, predicted, n, n, s, 1.0)
+        _save(at(following, member, 0, 0), n, predicted, n, n, s)
     flush_subnormals(scratch, was_flushing)
 
 
@@ -408,7 +432,7 @@ def propagate_variance(
                 _product(work, work, SET, later, s, 1, reach, (n, n, n), s)
                 _product(own, own, SUBTRACT, reach, 1, s, work, (n, n, n), s)
                 _symmetrize(own, n, s)
-                _save(at(smoothed, member, t - count + 1, 0, 0), n, own, n, n, s, 1.0)
+                _save(at(smoothed, member, t - count + 1, 0, 0), n, own, n, n, s)
                 if is_steady:
                     repeat_last(smoothed, member, shared + 1, t + 1)
             else:
@@ -424,5 +448,5 @@ def propagate_variance(
                     for j in range(order - n):
                         of_outputs[member, i, j] += count * now[(n + i) * s + n + j]
             later, now, t = now, later, t - count
-        _save(at(start, member, 0, 0), n, later, n, n, s, 1.0)
+        _save(at(start, member, 0, 0), n, later, n, n, s)
     flush_subnormals(scratch, was_flushing)
