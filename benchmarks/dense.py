@@ -21,7 +21,7 @@ TABLES = {
     measure.__name__: measure
     for measure in (
         *(solvers.batches, solvers.variants, solvers.inputs, solvers.metric),
-        *(one_matrix.single, one_matrix.few, one_matrix.avx2, one_matrix.contention),
+        *(one_matrix.single, one_matrix.few, one_matrix.contention),
         *(solvers.limits, density.density, density.densities),
         *(gradients.eighb, gradients.functions, gradients.shampoo, costs.startup, costs.memory),
     )

@@ -1,12 +1,10 @@
 """One matrix, or a few, against NumPy, SciPy, torch and JAX. Run it through `dense.py`."""
 
 import functools
-import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +16,6 @@ from timing import duration, hermitian, positive, race, ratio, repeat, table
 import anyeig
 
 jax.config.update("jax_enable_x64", True)
-
-AVX2 = {
-    "NUMBA_CPU_NAME": "haswell",
-    "NUMBA_CPU_FEATURES": "+avx2,+fma,+bmi2",
-    "OPENBLAS_CORETYPE": "Haswell",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 
 
 def compare(shape, dtype=np.float64, name="eigh", with_b=False):
@@ -79,22 +70,6 @@ def few():
     orders = 3, 7, 14, 29, 59, 119
     rows = ([count, *(lead(compare((count, n, n))) for n in orders)] for count in (2, 9, 32, 100))
     return table(["Matrices, of order n", *orders], rows)
-
-
-def avx2():
-    """Hold anyeig and the peers' BLAS to AVX2, in a process of their own."""
-    orders = 6, 19, 77, 231, 570, 1150, 2048
-
-    def row(title, options):
-        leads = f"m.lead(m.compare((n, n), {options})) for n in {orders}"
-        program = f"import one_matrix as m; print(*({leads}))"
-        settings = {"env": os.environ | AVX2, "cwd": Path(__file__).parent, "text": True}
-        return [
-            title,
-            *subprocess.check_output([sys.executable, "-c", program], **settings).split(),
-        ]
-
-    return table(["n", *orders], map(row, ("`eigh`", "With `b`"), ("", "with_b=True")))
 
 
 def contention():
