@@ -4,7 +4,15 @@ from typing import Any
 
 from anyeig._base.backend import Array, Backend, device
 from anyeig._base.inputs import batch_shape
-from anyeig._base.matrix import diagonal, epsilon, hermitian_part, identity, recompose, select
+from anyeig._base.matrix import (
+    diagonal,
+    epsilon,
+    from_basis,
+    hermitian_part,
+    identity,
+    recompose,
+    select,
+)
 
 
 def eye(xp: Any, like: Array, rows: int, columns: int | None = None, k: int = 0) -> Array:
@@ -22,7 +30,7 @@ def transposed(xp: Any, x: Array) -> Array:
 
 def sandwich(xp: Any, outside: Array | None, inside: Array) -> Array:
     """Return `outside` `inside` `outside`ᵀ. None stands for the identity."""
-    return inside if outside is None else outside @ inside @ transposed(xp, outside)
+    return inside if outside is None else from_basis(xp, outside, inside)
 
 
 def gram(xp: Any, x: Array, y: Array | None = None) -> Array:

@@ -64,8 +64,7 @@ class StateSpace(NamedTuple):
 
     def constant(self) -> "StateSpace":
         """Return the model without derivatives, for code that branches on its values."""
-        arrays = {name: getattr(self, name) for name in self._fields[self._fields.index("a") :]}
-        arrays = {name: x for name, x in arrays.items() if x is not None}
+        arrays = self._arrays()
         if not all(map(self.backend.is_readable, arrays.values())):
             raise TypeError("fit_noise cannot run under vmap or a compiler. Pass y as a batch.")
         return self._replace(**{name: self.backend.detach(x) for name, x in arrays.items()})
@@ -73,11 +72,15 @@ class StateSpace(NamedTuple):
     def part(self, span: slice) -> "StateSpace":
         """Return the models and series in a part of the first batch axis."""
         changes: dict[str, Any] = {"batch": (span.stop - span.start, *self.batch[1:])}
-        for name in self._fields[self._fields.index("a") :]:
-            x, core = getattr(self, name), 3 if name in MATRICES else 2
-            if x is not None and x.ndim - core == len(self.batch) and x.shape[0] > 1:
+        for name, x in self._arrays().items():
+            core = 3 if name in MATRICES else 2
+            if x.ndim - core == len(self.batch) and x.shape[0] > 1:
                 changes[name] = x[span, ...]
         return self._replace(**changes)
+
+    def _arrays(self) -> dict[str, Array]:
+        names = self._fields[self._fields.index("a") :]
+        return {name: x for name in names if (x := getattr(self, name)) is not None}
 
 
 def with_model(
