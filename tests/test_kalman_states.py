@@ -271,16 +271,16 @@ def test_the_free_variance_can_vanish_beside_a_known_one():
 
 
 def test_one_very_long_interval_leaves_the_steps_before_it_alone(rng):
-    dt, y = np.where(np.arange(60) == 40, 86400.0, 1.0), rng.standard_normal(60)
+    dt, y = np.where(np.arange(90) == 70, 3600.0, 1.0), rng.standard_normal(90)
     a = (
         np.eye(3)
         + np.multiply.outer(dt, np.eye(3, k=1))
         + np.multiply.outer(dt**2 / 2, np.eye(3, k=2))
     )
-    q = np.c_[dt**5, dt**3, dt]
+    q = np.c_[dt**5 / 20, dt**3 / 3, dt] / 100
     whole, first = (
         kalman.smooth_states(y[:n], PerStep(a[:n]), [1, 0, 0], PerStep(q[:n]), 1.0)
-        for n in (60, 41)
+        for n in (90, 71)
     )
     assert_allclose(whole.covariance[:10], first.covariance[:10], rtol=1e-9, atol=1e-10)
 
@@ -294,6 +294,29 @@ def test_precise_sensors_of_a_state_with_one_source_of_noise():
         for r in (1e-6, 1e-8)
     )
     assert_allclose(fine, rough, atol=1e-3 * rough.max())
+
+
+@pytest.mark.parametrize("function", [kalman.filter_states, kalman.smooth_states])
+def test_a_gap_after_which_rounding_would_decide_is_an_error(function):
+    def states(gap):
+        dt = np.where(np.arange(40) == 20, gap, 1.0)
+        a = np.array([linalg.expm(x * np.eye(3, k=1)) for x in dt])
+        return function(np.zeros(40), PerStep(a), [1, 0, 0], PerStep(np.c_[dt**5, dt**3, dt]), 1.0)
+
+    assert 0 < states(100.0).covariance[22, 0, 0] < 1
+    with pytest.raises(anyeig.LinAlgError, match="must be split"):
+        states(86400.0)
+
+
+@pytest.mark.parametrize(("n", "p", "m"), [(5, 3, 2), (11, 9, 10), (19, 2, 21)])
+def test_models_wider_than_a_register(rng, n, p, m):
+    y, a, c, _, r, _ = draw(0, "missing", n, p, "full", 12)
+    g, initial = rng.standard_normal((12, n, m)), (np.ones(n), np.eye(n))
+    found = kalman.smooth_states(y, a, c, np.eye(m), r, g=PerStep(g), initial=initial)
+    for x, expected in zip(
+        found, dense_states(y, a, c, g @ g.swapaxes(1, 2), r, initial), strict=True
+    ):
+        assert_allclose(x, expected, rtol=1e-9, atol=1e-9)
 
 
 def test_a_moving_average_that_is_not_invertible():

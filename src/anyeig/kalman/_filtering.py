@@ -24,6 +24,8 @@ DECAYED, ABSORBED = 1e-26, 100.0
 PRECISE = 1e-5
 # The most that rounding may change the log-likelihood by, for each observed value.
 ACCURACY = 1e-5
+# After a variance of this many times its natural size, the next update may cancel too much.
+GROWN = 1e8
 # This multiple of the noise is rounded differently.
 NUDGE = 0.99
 
@@ -61,9 +63,11 @@ class Filter:
     log_det, squares : ln det P and Yᵀ P⁻¹ Y. NaN if P is singular.
     freedom : what a diffuse start leaves of the number of observed values.
     regression : on the unknowns; None if there are none.
+    has_grown : with states, whether some variance has grown so far that rounding may matter.
     """
 
-    patience, _has_run = ABSORBED, False
+    patience = ABSORBED
+    has_grown = is_nudged = _has_run = False
 
     def __init__(
         self,
@@ -106,6 +110,9 @@ class Filter:
             is_rest = at.columns is None or series.n_steps - done <= GROWTH * length
             length = longest if is_rest else min(length, longest)
             stretch = self.stretch(slice(done, min(done + length, series.n_steps)), at)
+            if self._with_states and series.backend.is_readable(stretch.gains.filtered):
+                variances = diagonal(xp, stretch.gains.filtered)
+                self.has_grown |= bool(xp.any(variances > GROWN * self.spread[..., None, :]))
             yield at, stretch
             done, length = stretch.span.stop, GROWTH * length
             errors = flatten(xp, stretch.own.outputs)
@@ -180,14 +187,20 @@ class Filter:
             return in_doubt
         if not self._has_run:
             self.run()
-        covariance = series.model.covariance
-        nudged = series.with_model(covariance=None if covariance is None else NUDGE * covariance)
-        noise = Noise(*(NUDGE * x for x in self.noise))
-        second = Filter(nudged, noise, intercept=self._intercept).run()
+        second = self.nudged(Filter, with_states=False).run()
         change = second.log_det - self.freedom * math.log(NUDGE) - self.log_det
         change = change + NUDGE * second.squares - self.squares
         # Data that the model cannot explain make the log-likelihood huge, and its error with it.
         return in_doubt & ~(xp.abs(change) <= ACCURACY * (series.n_observed + self.squares))
+
+    def nudged(self, kind: type["Filter"], *, with_states: bool) -> "Filter":
+        """Return a pass whose covariances are `NUDGE` times these, but for their rounding."""
+        given = self.series.model.covariance
+        series = self.series.with_model(covariance=None if given is None else NUDGE * given)
+        noise = Noise(*(NUDGE * x for x in self.noise))
+        other = kind(series, noise, intercept=self._intercept, with_states=with_states)
+        other.is_nudged = True
+        return other
 
     def _lengths(self) -> tuple[int, int]:
         """Return the length of the first stretch with unknowns, and the greatest of any."""

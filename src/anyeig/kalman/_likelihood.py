@@ -96,7 +96,8 @@ def checked_log_likelihood(model: StateSpace, value: Array) -> Array:
     xp = model.backend.xp
     message = (
         "is singular to working precision, or it overflows. Either some combination of the outputs "
-        "gets too little noise, and the diagonal of r needs more, or a explodes across a gap."
+        "gets too little noise, and the diagonal of r needs more, or a gap lets the state "
+        "grow too uncertain, and the series must be split there."
     )
     refuse(model.backend, ~xp.isfinite(value), Cause.NOT_DEFINITE, "the covariance of y", message)
     return xp.astype(value, model.dtype)

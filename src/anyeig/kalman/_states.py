@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias
 
 from anyeig._base.backend import Array, Arrays, ArrayT, Nested
 from anyeig._base.errors import check_room
 from anyeig._base.matrix import diagonal, hermitian_part, identity, may_hold, select
 from anyeig._filter.algebra import (
+    concat,
     during,
     gram,
     left_divide,
@@ -19,7 +20,7 @@ from anyeig._filter.algebra import (
 )
 from anyeig._filter.recursions import in_full, propagate_variance, times
 from anyeig._filter.scan import backwards, covariance_scan
-from anyeig.kalman._filtering import Columns, Filter, Stretch
+from anyeig.kalman._filtering import NUDGE, Columns, Filter, Stretch
 from anyeig.kalman._likelihood import checked_log_likelihood
 from anyeig.kalman._model import StateSpace, with_model
 from anyeig.kalman._series import UNSEEN, Series
@@ -28,12 +29,16 @@ from anyeig.kalman._unknowns import Inference, infer
 
 # A smoothed variance is the filtered one less a correction. Below this share, too little is left.
 CANCELLED = 1e-5
-FEWEST_TOGETHER = 2
+FEWEST_TOGETHER = 2  # series in a group, so that threads have some to share
+# The most that rounding may change a variance by: of itself, and of its natural size.
+RELATIVE_ERROR, ABSOLUTE_ERROR = 1e-4, 1e-9
 # Of a variance, this share is rounding error.
 ROUNDING = 1e-14
 # The correction errs by less than this share of the filtered variance, times the precision of the
 # innovations, unless that variance has grown to this many times its natural size.
 AGREEMENT, GAP = 1e-10, 1e3
+
+Collector: TypeAlias = Callable[[Any], list[tuple[Array, Array]]]
 
 
 class States(NamedTuple, Generic[ArrayT]):
@@ -111,9 +116,7 @@ def smooth_states(
     return _states(_smoothed, Smoother, initial=initial, burn_in=burn_in, **model)
 
 
-def _states(
-    collect: Callable[[Any], list[tuple[Array, Array]]], kind: type[Filter], **named: Any
-) -> States:
+def _states(collect: Collector, kind: type[Filter], **named: Any) -> States:
     def compute(model: StateSpace) -> States:
         xp, n = model.backend.xp, model.a.shape[-1]
         shape = (*model.batch, model.n_steps, n, n)
@@ -127,10 +130,16 @@ def _states(
         mean, covariance = (xp.astype(x, model.dtype, copy=False) for x in (mean, covariance))
         return States(mean, covariance, checked_log_likelihood(model, value))
 
-    def sweep(series: Series) -> Arrays:
+    def sweep(series: Series, collect: Collector = collect, kind: type[Filter] = kind) -> Arrays:
         model, xp = series.model, series.xp
         run = kind(series, series.noise(model.q, model.r), with_states=True)
         means, covariances = map(list, zip(*collect(run), strict=True))
+        value = run.log_likelihood()
+        if run.has_grown:
+            again = (x for _, x in collect(run.nudged(kind, with_states=True)))
+            value = select(xp, ~_differ(run, covariances, list(again)), value, xp.nan)
+            if kind is not Filter:  # what rests on a spoilt filter may be spoilt alike in both
+                value = select(xp, xp.isfinite(sweep(series, _filtered, Filter)[2]), value, xp.nan)
         if series.untracked is not None:
             lost = series.untracked[..., None, :, None] & (identity(xp, model.a) == 1)
             covariances = [select(xp, ~lost, x, xp.inf) for x in covariances]
@@ -141,9 +150,17 @@ def _states(
             parts = [xp.broadcast_to(x, (*model.batch, *x.shape[-core:])) for x in parts]
             return xp.concat(parts, axis=-core)
 
-        return joined(means, 2), joined(covariances, 3), run.log_likelihood()
+        return joined(means, 2), joined(covariances, 3), value
 
     return with_model(compute, "yacqr", "acgbdqr", **named)[1]
+
+
+def _differ(sweep: Filter, covariances: list[Array], nudged: list[Array]) -> Array:
+    """Tell where rounding has decided a variance, as it can just after a very long gap."""
+    xp = sweep.series.xp
+    own, other = (concat(xp, [diagonal(xp, x) for x in xs], -2) for xs in (covariances, nudged))
+    bound = RELATIVE_ERROR * xp.abs(own) + ABSOLUTE_ERROR * sweep.spread[..., None, :]
+    return xp.any(xp.isfinite(own + other) & (xp.abs(other / NUDGE - own) > bound), axis=(-2, -1))
 
 
 def _in_groups(series: Series) -> list[Series]:
@@ -249,7 +266,9 @@ def _repaired(sweep: Smoother, stretch: Stretch, smoothed: Array, following: Arr
         noise = sandwich(xp, stretch.steps.g, during(sweep.noise.q, span))
         predicted, unit = sandwich(xp, a, filtered) + noise, identity(xp, a)
         scale = xp.sqrt(reciprocal(xp, backend.detach(diagonal(xp, predicted))))
-        pivot, right = predicted * outer(scale) + ROUNDING * unit, scale[..., None] * (a @ filtered)
+        # What the ridge does to the result must show in a nudged pass, as rounding does.
+        ridge = ROUNDING * (1 + sweep.is_nudged)
+        pivot, right = predicted * outer(scale) + ridge * unit, scale[..., None] * (a @ filtered)
         back = transposed(xp, scale[..., None] * left_divide(backend, pivot, right))
         is_lost = is_lost[..., None, None] & xp.all(back == back, axis=(-2, -1), keepdims=True)
         back = select(xp, is_lost, back)
